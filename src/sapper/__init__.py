@@ -1,0 +1,29 @@
+"""Find what it costs an adversary to break a machine-learning model."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from sapper.errors import InputError, SoundnessError
+
+if TYPE_CHECKING:
+    from sapper.auditing import AuditResult, audit
+    from sapper.threat import Threat
+
+__all__ = ["AuditResult", "InputError", "SoundnessError", "Threat", "audit"]
+__version__ = "0.1.0"
+
+# Loaded on first use, so that `sapper --help` does not wait for NumPy and scikit-learn.
+_HOMES = {"AuditResult": "auditing", "audit": "auditing", "Threat": "threat"}
+_PACKAGES = ("attacks", "certify", "datasets", "solvers")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"sapper.{_HOMES[name]}"), name)
+    if name in _PACKAGES:
+        return import_module(f"sapper.{name}")
+    raise AttributeError(f"module 'sapper' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_PACKAGES]

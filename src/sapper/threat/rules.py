@@ -1,0 +1,124 @@
+"""Relations compiled against a space."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from sapper._types import Array
+from sapper.errors import InputError, hint
+from sapper.threat.relations import Term, parse_relation
+from sapper.threat.space import EPS32, EPS64, Space
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Clauses of linear inequalities over lifted points. A clause holds when any of its inequalities does.
+
+    Inequality `i` reads ``lift(z) @ matrix[:, i] + constant[i] <= 0``, or ``< 0`` where `strict`. A clause
+    that mentions a missing cell holds, since nothing can be said of it.
+
+    Attributes:
+        texts: The relations as the user wrote them.
+        clause: Each inequality's clause, in ascending order.
+        relation: Each clause's position in `texts`.
+    """
+
+    space: Space
+    texts: Sequence[str]
+    matrix: sparse.csc_array
+    constant: Array
+    strict: Array
+    clause: Array
+    relation: Array
+
+    def __bool__(self) -> bool:
+        return bool(self.texts)
+
+    @cached_property
+    def features(self) -> Array:
+        """Which features each clause mentions, as clauses by features."""
+        mentioned = (abs(self.matrix).T @ self.space.slot_owner).toarray() > 0
+        return np.logical_or.reduceat(mentioned, self._starts, axis=0) if self else mentioned
+
+    def values(self, z: Array) -> tuple[Array, Array]:
+        """Each inequality's left side, and the rounding error that it may carry."""
+        lifted = self.space.lift(z)
+        noise = np.where(self.space.single, EPS32, 4 * EPS64)[self.space.slot_feature]
+        error = (np.abs(lifted) * noise) @ abs(self.matrix) + 4 * EPS64 * np.abs(self.constant)
+        return lifted @ self.matrix + self.constant, error
+
+    def broken(self, z: Array) -> Array:
+        """Which clauses each point breaks."""
+        if not self:
+            return np.zeros((len(z), 0), dtype=bool)
+        value, error = self.values(z)
+        holds = np.logical_or.reduceat(
+            np.where(self.strict, value < -error, value <= error), self._starts, axis=1
+        )
+        return ~(holds | self.void(z))
+
+    def void(self, z: Array) -> Array:
+        """Which clauses mention a missing cell."""
+        return self.space.missing(z).astype(np.float32) @ self.features.T.astype(np.float32) > 0
+
+    def hold(self, z: Array) -> Array:
+        return np.logical_not(self.broken(z).any(axis=1))
+
+    @cached_property
+    def _starts(self) -> Array:
+        return np.searchsorted(self.clause, np.arange(len(self.relation)))
+
+
+def compile_rules(texts: Sequence[str], space: Space) -> Rules:
+    slots: list[int] = []
+    places: list[int] = []
+    entries: list[float] = []
+    constant: list[float] = []
+    relation: list[int] = []
+    strict, clause = [], []
+    for number, text in enumerate(texts):
+        for inequalities in parse_relation(text):
+            for inequality in inequalities:
+                for term, coefficient in inequality.terms:
+                    for slot, value in _slots(term, space, f"relations: in {text[:120]!r}").items():
+                        slots.append(slot)
+                        places.append(len(constant))
+                        entries.append(coefficient * value)
+                constant.append(inequality.constant)
+                strict.append(inequality.strict)
+                clause.append(len(relation))
+            relation.append(number)
+    matrix = sparse.csc_array((entries, (slots, places)), shape=(len(space.slot_feature), len(constant)))
+    return Rules(
+        space, texts, matrix, np.array(constant), np.array(strict, bool), np.array(clause), np.array(relation)
+    )
+
+
+def _slots(term: Term, space: Space, argument: str) -> dict[int, float]:
+    """A term as a weighted sum of slots."""
+    name, category = term
+    codec = space.codec
+    groups = {str(space.names[j]): j for j in codec.groups}
+    column = None if category is not None and name in groups else codec.table.position(name, argument)
+    j = groups[name] if column is None else int(codec.feature[column])
+    first = int(space.first_slot[j])
+    if j not in codec.categories:
+        if category is not None:
+            raise InputError(f"{argument}: {name!r} is numeric, so it cannot equal the text {category!r}")
+        return {j: 1.0}
+    values = codec.categories[j].values[: codec.categories[j].present]
+    if category is not None:
+        spellings = [str(value) for value in values]
+        if category not in spellings:
+            raise InputError(
+                f"{argument}: {name!r} has no category {category!r}; {hint(category, spellings)}"
+            )
+        return {first + spellings.index(category): 1.0}
+    if j in codec.groups:
+        return {first + codec.groups[j].tolist().index(column): 1.0}
+    if not all(isinstance(value, int | float) for value in values):
+        raise InputError(f'{argument}: {name!r} is categorical; compare it as in {name} == "{values[0]}"')
+    return {first + code: float(value) for code, value in enumerate(values)}

@@ -1,0 +1,209 @@
+"""The `Threat` that a user writes, in Python or in TOML."""
+
+import math
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, Self
+
+import tomli_w
+
+from sapper.errors import InputError, first_line, hint, plain
+from sapper.threat.relations import parse_relation
+
+NORMS = ("l0", "l1", "l2", "linf")
+ACCESS = ("white-box", "scores", "labels")
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = 32 * 2**20
+#: A cost within this share of the budget counts as within it, so that three steps of 0.1 fit in 0.3.
+BUDGET_TOLERANCE = 1e-9
+
+_LISTS = ("immutable", "increase_only", "decrease_only", "integer", "relations")
+
+
+@dataclass(frozen=True)
+class Threat:
+    """What an adversary may change, at what price, and to what end.
+
+    Columns are given by name or by position. The cost of a change is ``norm(weights * change)``; under
+    ``"l0"`` it is the sum of the changed features' weights. A changed category is a change of 1.
+
+    Attributes:
+        norm: ``"l0"``, ``"l1"``, ``"l2"`` or ``"linf"``.
+        budget: The most that the adversary spends. None finds each row's cheapest evasion.
+        bounds: One ``(low, high)`` for all numeric features, or a mapping from column to such a pair.
+            None leaves a side open.
+        weights: Price per unit. A number, one per column, ``"std"`` or ``"range"`` (one over that
+            statistic of the rows), or a mapping from column to any of these or to ``(down, up)``.
+        immutable: Columns that cannot change.
+        increase_only: Columns that cannot fall.
+        decrease_only: Columns that cannot rise.
+        integer: Columns that hold whole numbers.
+        step: Changes are multiples of this. One number, one per column, or a mapping from column.
+        categorical: A mapping from column to the categories that the adversary may choose, or a list of
+            columns. Text and category columns are categorical without being listed.
+        one_hot: Groups of 0/1 columns that together encode one category: a list of lists, or a mapping
+            from a name for the group to its columns.
+        relations: Rules that a changed row obeys, such as ``"a + 2*b <= c"`` or ``"if a > 0 then b > 0"``.
+        source: The labels whose rows are attacked. Default: all.
+        target: The predictions that count as an evasion. Default: any wrong one.
+        deviation: For regression: an error above this is an evasion.
+        access: ``"white-box"``, or what a query reveals: ``"scores"`` or ``"labels"``.
+        queries: The most model evaluations per row under black-box access.
+    """
+
+    norm: str = "l1"
+    budget: float | None = None
+    _: KW_ONLY
+    bounds: Any = None
+    weights: Any = None
+    immutable: Any = ()
+    increase_only: Any = ()
+    decrease_only: Any = ()
+    integer: Any = ()
+    step: Any = None
+    categorical: Any = None
+    one_hot: Any = None
+    relations: Any = ()
+    source: Any = None
+    target: Any = None
+    deviation: float | None = None
+    access: str = "white-box"
+    queries: int | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = _copied(getattr(self, field.name))
+            if field.name in _LISTS:
+                value = _as_tuple(field.name, () if value is None else value)
+            elif field.name in ("source", "target") and value is not None:
+                value = _as_tuple(field.name, value)
+                if not value:
+                    raise InputError(f"{field.name}: the list is empty; leave it out to mean every label")
+            elif field.name in ("norm", "access"):
+                value = _choice(field.name, value, NORMS if field.name == "norm" else ACCESS)
+            object.__setattr__(self, field.name, value)
+        for name in ("budget", "deviation"):
+            value = getattr(self, name)
+            if value is not None and not (is_number(value) and value >= 0):
+                raise InputError(f"{name}: expected a number that is 0 or more, got {value!r}")
+        if self.budget == math.inf:
+            object.__setattr__(self, "budget", None)
+        if self.queries is not None:
+            if not (is_number(self.queries) and isinstance(self.queries, Integral) and self.queries >= 0):
+                raise InputError(f"queries: expected a whole number that is 0 or more, got {self.queries!r}")
+            if self.access == "white-box":
+                raise InputError('queries: a query limit needs access="scores" or access="labels"')
+        for relation in self.relations:
+            parse_relation(relation)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return replace(self, **changes)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The norm and every field that is set, as values that TOML can hold. An open bound is infinite."""
+        given = {
+            field.name: getattr(self, field.name)
+            for field in fields(self)
+            if field.name == "norm" or getattr(self, field.name) != field.default
+        }
+        if isinstance(self.bounds, Mapping):
+            given["bounds"] = {column: _closed(pair) for column, pair in self.bounds.items()}
+        elif self.bounds is not None:
+            given["bounds"] = _closed(self.bounds)
+        return {name: _storable(value) for name, value in given.items()}
+
+    @classmethod
+    def from_dict(cls, settings: Mapping[str, Any]) -> Self:
+        """The threat with these fields, refusing keys that it does not have."""
+        settings = dict(settings)
+        version = settings.pop("version", FORMAT_VERSION)
+        if version != FORMAT_VERSION:
+            raise InputError(f"version: this sapper reads threat format {FORMAT_VERSION}, not {version!r}")
+        names = [field.name for field in fields(cls)]
+        for key in settings:
+            if key not in names:
+                raise InputError(f"unknown threat key {key!r}; {hint(key, names)}")
+        return cls(**settings)
+
+    def to_toml(self) -> str:
+        """The text of a threat file that `from_toml` reads back."""
+        return tomli_w.dumps({"version": FORMAT_VERSION, **self.to_dict()})
+
+    @classmethod
+    def from_toml(cls, text: str) -> Self:
+        """The threat that the text of a threat file describes."""
+        try:
+            return cls.from_dict(tomllib.loads(text))
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise InputError(f"not valid TOML: {error}") from None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a threat file."""
+        try:
+            if Path(path).stat().st_size > MAX_FILE_BYTES:
+                raise InputError(f"a threat file holds at most {MAX_FILE_BYTES >> 20} MB")
+            return cls.from_toml(Path(path).read_text(encoding="utf-8-sig"))
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+        except (OSError, UnicodeDecodeError) as error:
+            raise InputError(f"{path}: cannot be read as UTF-8 text ({first_line(error)})") from None
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={getattr(self, name)!r}" for name in self.to_dict())
+        return f"Threat({shown})"
+
+
+def spending_limit(budget: float | None) -> float:
+    """The highest cost that counts as within a budget."""
+    return math.inf if budget is None else budget * (1 + BUDGET_TOLERANCE)
+
+
+def is_number(value: object) -> bool:
+    """Whether a setting is a number, which True and NaN are not."""
+    return isinstance(value, Real) and not isinstance(value, bool) and value == value
+
+
+def _copied(value: Any) -> Any:
+    """A private copy in plain Python types, so that threats compare equal and outlive the caller's edits."""
+    if hasattr(value, "items"):  # a mapping, or a pandas Series keyed by column
+        return {plain(key): _copied(item) for key, item in value.items()}
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        return tuple(_copied(item) for item in value)
+    return value
+
+
+def _as_tuple(name: str, value: Any) -> tuple[Any, ...]:
+    if isinstance(value, Mapping):
+        raise InputError(f"{name}: expected a list, got a table of keys and values")
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    for choice in choices:
+        if str(value).lower().replace("-", "").replace("_", "") == choice.replace("-", ""):
+            return choice
+    raise InputError(f"{name}: {value!r} is not one of {', '.join(choices)}")
+
+
+def _closed(pair: Any) -> Any:
+    if not (isinstance(pair, tuple) and len(pair) == 2):
+        return pair
+    return (-math.inf if pair[0] is None else pair[0], math.inf if pair[1] is None else pair[1])
+
+
+def _storable(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _storable(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return [_storable(item) for item in value]
+    if value is None:
+        return []
+    return value if isinstance(value, bool | int | float | str) else str(value)
