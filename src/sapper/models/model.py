@@ -1,0 +1,91 @@
+"""Open a user's model: its oracle always, and its core where that can be read and checked."""
+
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn.exceptions import NotFittedError
+from sklearn.utils.validation import check_is_fitted
+
+from sapper.errors import InputError, first_line
+from sapper.models import readers
+from sapper.models.core import Core, Unreadable
+from sapper.models.encoder import Encoder
+from sapper.models.feed import Feed, match_columns
+from sapper.models.lineage import Lineage, Shape, Tracer
+from sapper.models.oracle import Oracle, consult
+from sapper.models.parity import checked_core
+from sapper.models.parts import Parts, dismantle, members
+from sapper.threat import Threat
+from sapper.threat.compile import compile_space
+from sapper.threat.space import Space
+from sapper.threat.table import Table, is_numeric
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model over the points of a space. Without a `core` it is opaque, and `obstacle` says why."""
+
+    name: str
+    space: Space
+    oracle: Oracle
+    core: Core | None
+    obstacle: str = ""
+
+
+def open_model(
+    model: Any, table: Table, threat: Threat, labels: list[Any], classes: list[Any] | None = None
+) -> Model:
+    """Compile the threat over the categories that the model knows, and read the model over that space."""
+    _require_fitted(model)
+    parts = dismantle(model)
+    feed = match_columns(model, parts.first, table)
+    tracer, lineage, obstacle = Tracer(), None, ""
+    try:
+        lineage = _trace(parts, Lineage.of(feed.columns), tracer, table)
+    except Unreadable as why:
+        obstacle = str(why)
+    space = compile_space(threat, table, tracer.known)
+    regression = threat.deviation is not None
+    oracle = consult(
+        model, feed, space, threshold=parts.threshold, regression=regression, labels=labels, classes=classes
+    )
+    if lineage is None:
+        return Model(parts.name, space, oracle, None, obstacle)
+    try:
+        return Model(parts.name, space, oracle, _read(parts, feed, lineage, space, oracle))
+    except Unreadable as why:
+        return Model(parts.name, space, oracle, None, str(why))
+
+
+def _trace(parts: Parts, columns: Lineage, tracer: Tracer, table: Table) -> Lineage:
+    columns = tracer.trace(parts.steps, columns)
+    typed = np.flatnonzero(~table.dtype_is(is_numeric)[columns.source] & (columns.shape == Shape.COPY))
+    tracer.learn(parts.estimator, columns, readers.categories(parts.estimator, typed.tolist()))
+    for member in members(parts.estimator):  # opaque as a whole, but its members know the categories
+        with suppress(Unreadable):
+            _trace(dismantle(member), columns, tracer, table)
+    return columns
+
+
+def _read(parts: Parts, feed: Feed, lineage: Lineage, space: Space, oracle: Oracle) -> Core:
+    encoder = Encoder(space, feed, parts.steps, lineage)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # probes lie far from the data on purpose
+            return checked_core(readers.read(parts.estimator, encoder), parts, encoder, oracle)
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        # The model refused a probe, or a library has moved its insides. Queries still work in both cases.
+        raise Unreadable(f"reading it failed ({first_line(error)})") from error
+
+
+def _require_fitted(model: Any) -> None:
+    if type(model).__module__.partition(".")[0] in ("sklearn", "xgboost", "lightgbm") and hasattr(
+        model, "fit"
+    ):
+        try:
+            check_is_fitted(model)
+        except NotFittedError:
+            if not hasattr(model, "classes_"):  # a threshold around a fitted model needs no fit of its own
+                raise InputError(f"model: this {type(model).__name__} is not fitted yet") from None

@@ -1,0 +1,261 @@
+"""The user's own `predict`, behind one interface. Every verdict rests on this and on nothing extracted."""
+
+import json
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from sklearn.base import is_regressor
+
+from sapper._types import Array
+from sapper.errors import InputError, first_line, listing, plain
+from sapper.models.core import padded
+from sapper.models.feed import Feed, library_class
+from sapper.models.parts import Threshold
+from sapper.threat.space import Space
+
+Output = Literal["labels", "values", "logits", "probabilities"]
+REFUSED = -1
+_MOST_RETRIES = 64
+
+
+class Oracle:
+    """Calls a model on rows shaped like `X`. Predictions are positions in `classes`, or regression values.
+
+    Attributes:
+        output: What `call` returns. One column of logits or probabilities stands for the second of two classes.
+        classes: The labels; None for regression. A function that returns labels may add to them.
+        scorer: For a model that returns labels, another method of it that gives class scores.
+    """
+
+    def __init__(
+        self,
+        call: Callable[[Any], Any],
+        feed: Feed,
+        output: Output,
+        classes: list[Any] | None,
+        scorer: Callable[[Any], Array] | None = None,
+    ) -> None:
+        self.call, self.feed, self.output, self.classes, self.scorer = call, feed, output, classes, scorer
+        self._lock = threading.Lock()  # the user's model need not be thread-safe
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+    @property
+    def has_scores(self) -> bool:
+        return self.output != "labels" or self.scorer is not None
+
+    def run(self, method: Callable[[Any], Any], data: Any) -> Any:
+        with self._lock, np.errstate(all="ignore"):
+            return method(self.feed(data))
+
+    def observe(self, data: Any) -> tuple[Array, Array | None]:
+        """Predictions, and the scores behind them if one call gives both. Probabilities come as logarithms."""
+        answer = np.asarray(self.run(self.call, data))
+        if answer.ndim == 0 or len(answer) != data.shape[0]:
+            raise InputError(f"model: it answered {data.shape[0]} rows with an array of shape {answer.shape}")
+        if self.output in ("labels", "values") and answer.size != len(answer):
+            raise InputError(f"model: it has {answer[0].size} outputs per row, and sapper audits one")
+        if self.output == "labels":
+            return self._positions(answer.ravel()), None
+        scores = padded(answer)
+        if self.output == "values":
+            return scores[:, 1], scores
+        if self.output == "probabilities" and answer.size == len(answer):
+            scores[:, 0] = 1 - scores[:, 1]
+        predicted = np.where(np.isnan(scores).any(axis=1), REFUSED, scores.argmax(axis=1))
+        return predicted, _logarithm(scores) if self.output == "probabilities" else scores
+
+    def predict(self, data: Any) -> Array:
+        """Predictions for the user's own rows, which the model has no reason to refuse."""
+        try:
+            predicted = self.observe(data)[0]
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"model: it cannot predict these rows ({first_line(error)})") from error
+        if (np.isnan(predicted) if self.classes is None else predicted == REFUSED).any():
+            raise InputError("model: its output for some of the rows is NaN")
+        return predicted
+
+    def attempt(self, space: Space, z: Array, *, scores: bool = False) -> tuple[Array | None, Array | None]:
+        """Predictions or, on request, scores for changed rows; both if one call gives both.
+
+        A row that makes the model raise an error is not an evasion. It gets `REFUSED`, or NaN.
+        """
+        separate = scores and self.scorer is not None
+        predicted = np.full(len(z), np.nan if self.classes is None else REFUSED)
+        found = (
+            np.full((len(z), len(self.classes or (0, 1))), np.nan)
+            if separate or self.output != "labels"
+            else None
+        )
+        pending, retries = [slice(0, len(z))] if len(z) else [], 0
+        while pending:
+            rows = pending.pop()
+            try:
+                data = space.codec.decode(z[rows])
+                if separate and self.scorer is not None:
+                    part = self.run(self.scorer, data)
+                else:
+                    predicted[rows], part = self.observe(data)
+                if found is not None:
+                    found[rows] = part
+            except (ValueError, ArithmeticError, LookupError):
+                retries += 1
+                middle = (rows.start + rows.stop) // 2
+                if middle > rows.start and retries <= _MOST_RETRIES:
+                    pending += [slice(middle, rows.stop), slice(rows.start, middle)]
+        return None if separate else predicted, found
+
+    def _positions(self, labels: Array) -> Array:
+        codes, distinct = pd.factorize(labels)
+        classes = self.classes if self.classes is not None else []
+        with self._lock:
+            classes += [plain(label) for label in distinct if label not in classes]
+        return np.array([*(classes.index(label) for label in distinct), REFUSED])[codes]
+
+
+def consult(
+    model: Any,
+    feed: Feed,
+    space: Space,
+    *,
+    threshold: Threshold | None,
+    regression: bool,
+    labels: list[Any],
+    classes: list[Any] | None,
+) -> Oracle:
+    """The oracle of an estimator, a booster or a function. `labels` are the distinct labels in `y`."""
+    call, output, count = _booster(model) or (getattr(model, "predict", model), None, 0)
+    if not callable(call) or isinstance(model, type):
+        raise InputError(
+            f"model: expected a fitted estimator or a function of rows, got {type(model).__name__}"
+        )
+    if output is None and hasattr(model, "__sklearn_tags__") and is_regressor(model):
+        output = "values"
+    classifies = hasattr(model, "classes_") or output not in (None, "values")
+    if regression and classifies:
+        raise InputError("deviation: this model is a classifier, and deviation is for regression")
+    if regression:
+        return Oracle(call, feed, "values", None)
+    if output == "values":
+        raise InputError(
+            "deviation: for a regression model, the threat must say what error counts as an evasion"
+        )
+    if hasattr(model, "classes_"):
+        own = [plain(label) for label in model.classes_]
+        if np.ndim(model.classes_[0]) or len(own) < 2:
+            raise InputError("model: it must predict one label per row, out of two or more classes")
+        if classes is None:
+            return Oracle(call, feed, "labels", own, _scorer(model, threshold))
+        if len(classes) != len(own):
+            raise InputError(f"classes: the model has {len(own)} classes, not {len(classes)}")
+        names, codes = np.array(classes, dtype=object), pd.Index(own)
+        return Oracle(
+            lambda data: names[codes.get_indexer(call(data))],
+            feed,
+            "labels",
+            classes,
+            _scorer(model, threshold),
+        )
+    if output is None:
+        output, count = _recognise(Oracle(call, feed, "values", None), space, labels)
+    if output == "labels" and not count:
+        return Oracle(call, feed, "labels", list(classes or labels))
+    classes = _name_outputs(max(count, 2), labels, classes)
+    if output == "labels":
+        names = np.array(classes, dtype=object)
+        return Oracle(lambda data: names[call(data).astype(np.intp)], feed, "labels", classes)
+    return Oracle(call, feed, output, classes)
+
+
+def _booster(model: Any) -> tuple[Callable[[Any], Any], Output, int] | None:
+    """How to call a bare XGBoost or LightGBM booster, what it returns, and for how many classes."""
+    if library_class(model, "xgboost", "Booster"):
+        learner = json.loads(model.save_config())["learner"]
+        objective, count = learner["objective"]["name"], int(learner["learner_model_param"]["num_class"])
+        outputs: dict[str, Output] = {"binary:logitraw": "logits", "multi:softmax": "labels"}
+        usual: Output = "probabilities" if objective.startswith(("binary:", "multi:")) else "values"
+        return model.inplace_predict, outputs.get(objective, usual), count
+    if library_class(model, "lightgbm", "Booster"):
+        objective = model.model_to_string(num_iteration=1).partition("\nobjective=")[2]
+        classifies = objective.startswith(("binary", "multiclass", "cross_entropy\n"))
+        return model.predict, "probabilities" if classifies else "values", model.num_model_per_iteration()
+    return None
+
+
+def _recognise(oracle: Oracle, space: Space, labels: list[Any]) -> tuple[Output, int]:
+    """Tell from a function's answers whether they are labels, probabilities or logits."""
+    x = space.codec.encode(slice(0, 8))
+    try:
+        answer = np.asarray(oracle.run(oracle.call, space.codec.decode(x)))
+    except Exception as error:
+        raise InputError(f"model: it cannot predict these rows ({first_line(error)})") from error
+    count = answer[0].size if answer.ndim else 1
+    if count == 1 and answer.dtype.kind != "f":
+        return "labels", 0
+    if count == 1:  # a few logits can look like probabilities or labels, so ask further afield too
+        spread = 4 * np.maximum(space.most - space.least, np.maximum(np.abs(space.most), 1))
+        shifts = np.random.default_rng(0).uniform(-1, 1, (4, space.size)) * spread
+        start = x[np.arange(8) % len(x)]
+        with warnings.catch_warnings(action="ignore"):
+            more = np.asarray(
+                oracle.attempt(space, space.snap(start, start + np.vstack([shifts, -shifts])))[0]
+            )
+        answer = np.append(answer, more[~np.isnan(more)])
+        allowed = {*labels, 0, 1} if len(labels) > 1 else set(range(-1, 10))
+        if set(answer.tolist()) <= allowed and not ((answer == 0) | (answer == 1)).all():
+            return "labels", 0
+    in_range = not ((answer < 0) | (answer > 1)).any()
+    return "probabilities" if in_range and (
+        count == 1 or np.allclose(answer.sum(axis=1), 1)
+    ) else "logits", count
+
+
+def _name_outputs(count: int, labels: list[Any], classes: list[Any] | None) -> list[Any]:
+    """The label of each output: as given, or its position, or else the labels in ascending order."""
+    if classes is not None and len(classes) != count:
+        raise InputError(f"classes: the model has {count} classes, not {len(classes)}")
+    if classes is not None:
+        return classes
+    if all(label in range(count) for label in labels):
+        return list(range(count))
+    if len(labels) != count:
+        raise InputError(
+            f"y: the model has {count} unnamed outputs and the labels are {listing(labels)}; "
+            "name the outputs in order with classes"
+        )
+    return sorted(labels)
+
+
+def _scorer(model: Any, threshold: Threshold | None) -> Callable[[Any], Array] | None:
+    """Class scores that rank the classes as `predict` does, or nearly."""
+    count = len(model.classes_)
+    duels = getattr(model, "decision_function_shape", "") == "ovo" and count > 2
+    by_margin = (
+        hasattr(model, "decision_function") and not duels and not (threshold and threshold.on_probability)
+    )
+    if not (by_margin or hasattr(model, "predict_proba")):
+        return None
+    shift = np.zeros(count)
+    if threshold is not None and by_margin:
+        shift[threshold.positive] = -threshold.level
+    elif threshold is not None:
+        shift[[threshold.positive, 1 - threshold.positive]] = -_logarithm(
+            np.array([threshold.level, 1 - threshold.level])
+        )
+    if by_margin:
+        return lambda data: padded(model.decision_function(data)) + shift
+    return lambda data: _logarithm(padded(model.predict_proba(data))) + shift
+
+
+def _logarithm(probabilities: Array) -> Array:
+    return np.log(np.maximum(probabilities, 1e-300))
