@@ -1,0 +1,6 @@
+"""Plan an audit, run it, and hold its result."""
+
+from sapper.auditing.result import AuditResult
+from sapper.auditing.runner import audit
+
+__all__ = ["AuditResult", "audit"]

@@ -1,0 +1,104 @@
+"""`audit`: run the plan over batches of rows."""
+
+import time
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from joblib import Parallel, delayed
+
+from sapper._types import Array
+from sapper.auditing.findings import Findings, assemble
+from sapper.auditing.planner import Step, plan
+from sapper.auditing.result import AuditResult
+from sapper.errors import InputError
+from sapper.problem.batch import Batch, Method
+from sapper.problem.problem import Problem, compile_problem
+from sapper.threat import Threat
+from sapper.threat.threat import is_number
+
+_BATCH_CELLS = 2**18
+
+
+def audit(
+    model: Any,
+    X: Any,
+    y: Any = None,
+    threat: Threat | None = None,
+    *,
+    time_limit: float | None = 1.0,
+    certify: bool = True,
+    n_jobs: int | None = -1,
+    seed: int = 0,
+    methods: Sequence[Method] | None = None,
+    classes: Sequence[Any] | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> AuditResult:
+    """Bracket, for every row, the cost of the cheapest evasion.
+
+    Args:
+        model: A fitted scikit-learn estimator or pipeline, an XGBoost or LightGBM model, or a function from a
+            batch of rows to labels or scores.
+        X: The rows: a NumPy array, a pandas frame or a sparse matrix.
+        y: Their true labels. None takes the model's own predictions.
+        threat: What the adversary may do. Default: ``Threat()``.
+        time_limit: Seconds per row. None sets no limit.
+        certify: False skips work that only raises lower bounds.
+        n_jobs: How many batches run at once; -1 uses every core.
+        seed: Seeds the attacks. Results repeat as long as no row reaches the time limit.
+        methods: Attack, solver or certifier objects to run instead of the plan.
+        classes: Names for the model's classes, in order, where `y` uses other names than the model.
+        progress: Called with the number of rows done and the number to do.
+
+    Raises:
+        InputError: An argument is at fault; the message names it.
+    """
+    started = time.perf_counter()
+    threat = Threat() if threat is None else threat
+    if not isinstance(threat, Threat):
+        raise InputError(f"threat: expected a sapper.Threat, got {type(threat).__name__}")
+    if time_limit is not None and not (is_number(time_limit) and time_limit >= 0):
+        raise InputError(f"time_limit: expected seconds per row or None, got {time_limit!r}")
+    if not (isinstance(seed, Integral) and seed >= 0):
+        raise InputError(f"seed: expected a whole number that is 0 or more, got {seed!r}")
+    if n_jobs is not None and not (isinstance(n_jobs, Integral) and n_jobs != 0):
+        raise InputError(f"n_jobs: expected a number of workers, or -1 for every core, got {n_jobs!r}")
+    seconds = np.inf if time_limit is None else float(time_limit)
+    problem = compile_problem(model, X, y, threat, classes=classes, time_limit=seconds, certify=certify)
+    steps = plan(problem, methods)
+
+    todo = np.flatnonzero(problem.attacked & ~problem.goal.wrong(problem.predicted, problem.truth))
+    batches = np.array_split(todo, -(-len(todo) // _batch_size(problem, len(todo)))) if todo.size else []
+    jobs = (delayed(_run)(problem, steps, rows, [seed, i]) for i, rows in enumerate(batches))
+    workers = Parallel(n_jobs=n_jobs if len(batches) > 1 else 1, prefer="threads", return_as="generator")
+    findings, done = [], 0
+    if progress:
+        progress(0, len(todo))
+    for found in workers(jobs):
+        findings.append(found)
+        done += len(found.rows)
+        if progress:
+            progress(done, len(todo))
+    return assemble(problem, steps, findings, seed, time.perf_counter() - started)
+
+
+def _batch_size(problem: Problem, n_rows: int) -> int:
+    """Large enough to spread the cost of calling the model, small enough to share out and to fit in cache.
+
+    It does not depend on the number of workers, so neither do the results.
+    """
+    return max(1, min(max(n_rows // 16, 64), _BATCH_CELLS // len(problem.space.slot_feature)))
+
+
+def _run(problem: Problem, steps: list[Step], rows: Array, seed: list[int]) -> Findings:
+    batch, rng = Batch(problem, rows), np.random.default_rng(seed)
+    for step in steps:
+        open_rows = batch.open_rows()
+        if step.skipped or not open_rows.size:
+            continue
+        batch.method, before, started = step.name, batch.spent.sum(), time.perf_counter()
+        step.method.run(batch, rng)
+        if batch.spent.sum() == before:
+            batch.spent[open_rows] += (time.perf_counter() - started) / len(open_rows)
+    return Findings.of(batch)

@@ -1,0 +1,1 @@
+"""Model, threat and rows compiled together; the goal; the referee."""

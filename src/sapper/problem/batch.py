@@ -1,0 +1,175 @@
+"""The brackets of some rows, and the referee who alone may narrow them from above."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from sapper._types import Array
+from sapper.errors import SoundnessError
+from sapper.problem.problem import Problem
+
+#: A bracket this narrow, relative to its upper end, is closed.
+CLOSED = 1e-4
+
+
+class Proof(IntEnum):
+    """What a lower bound rests on."""
+
+    NONE = 0
+    EXACT = 1
+    SOLVER = 2  # holds within a numerical solver's tolerance
+    STATISTICAL = 3
+
+
+class Method(Protocol):
+    """An attack, a solver or a certifier: a frozen dataclass of settings with these two methods."""
+
+    def unsupported(self, problem: Problem) -> str | None:
+        """Why the method does not apply to this problem, or None if it does."""
+
+    def run(self, batch: "Batch", rng: np.random.Generator) -> None:
+        """Work on `batch.open_rows()`, reporting through `batch.offer`, `batch.ask` and `batch.prove`."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What the model said about some points.
+
+    Attributes:
+        evades: Whether the point obeys the threat, the budget aside, and the model's answer is an evasion.
+        margin: The goal's margin, or -inf where there is none; None if the adversary sees only labels.
+        asked: Whether the point was put to the model. One that breaks the threat or the query limit is not.
+        cost: What the point costs.
+    """
+
+    evades: Array
+    margin: Array | None
+    asked: Array
+    cost: Array
+
+
+class Batch:
+    """Correctly predicted rows under attack. Methods address them by their position in the batch.
+
+    Attributes:
+        x: The rows, as points.
+        lower, upper: The brackets. `upper` may exceed the budget here; such witnesses are dropped at the end.
+        witness, outcome: The point behind `upper`, and the model's prediction for it.
+        rounding: How much of the bracket's width is down to the model's precision.
+        spent: Seconds used per row. A method that times rows one by one adds to this itself.
+        method: The name under which findings are recorded.
+    """
+
+    def __init__(self, problem: Problem, rows: Array) -> None:
+        self.problem, self.rows = problem, rows
+        self.x, self.truth = problem.space.codec.encode(rows), problem.truth[rows]
+        self.lower, self.upper = np.zeros(len(rows)), np.full(len(rows), np.inf)
+        self.witness, self.outcome = self.x.copy(), problem.predicted[rows]
+        self.rounding, self.spent = np.zeros((2, len(rows)))
+        self.proof = np.zeros(len(rows), dtype=np.int8)
+        self.queries = np.zeros(len(rows), dtype=np.int64)
+        self.found_by, self.proved_by = np.full((2, len(rows)), "", dtype=object)
+        self.method = ""
+
+    @cached_property
+    def unruly(self) -> Array:
+        """The rows that break a relation as they stand.
+
+        Their witnesses must mend it. Their proofs must ignore the relations, as such a row shows that its
+        author can.
+        """
+        return ~self.problem.rules.hold(self.x)
+
+    @property
+    def closed(self) -> Array:
+        with np.errstate(invalid="ignore"):
+            narrow = np.isfinite(self.upper) & (
+                self.upper - self.lower <= CLOSED * self.upper + self.rounding
+            )
+        return narrow | np.isinf(self.lower)
+
+    def open_rows(self) -> Array:
+        """The rows that are still undecided: for the budget if there is one, or else as to their least cost."""
+        limit = self.problem.limit
+        return np.flatnonzero(
+            (self.lower <= limit) & (self.upper > limit) if limit < np.inf else ~self.closed
+        )
+
+    def seconds_left(self, rows: Array) -> Array:
+        return np.maximum(self.problem.time_limit - self.spent[rows], 0)
+
+    def queries_left(self, rows: Array) -> Array:
+        limit = self.problem.threat.queries
+        return np.full(len(rows), np.inf) if limit is None else limit - self.queries[rows]
+
+    def offer(self, rows: Array, z: Array) -> Array:
+        """Put candidates before the referee, who keeps each row's cheapest evasion. Rows may repeat.
+
+        Returns which candidates are evasions.
+        """
+        return self.ask(rows, z, scores=False).evades
+
+    def ask(self, rows: Array, z: Array, *, scores: bool = True) -> Answer:
+        """Query the user's own model, as far as the threat's access allows, and keep the cheapest evasions."""
+        problem, space = self.problem, self.problem.space
+        x = self.x[rows]
+        asked = space.allows(x, z)
+        asked[asked] = problem.rules.hold(z[asked]) if problem.rules else True
+        if problem.threat.access != "white-box":
+            asked[asked] = _rank(rows[asked]) < self.queries_left(rows[asked])
+            np.add.at(self.queries, rows[asked], 1)
+        scores = scores and problem.oracle.has_scores and problem.threat.access != "labels"
+        places = np.flatnonzero(asked)
+        predicted, found = problem.oracle.attempt(space, z if asked.all() else z[places], scores=scores)
+        with np.errstate(invalid="ignore", over="ignore"):
+            cost = np.where(asked, space.cost(x, z), np.inf)
+        evades, margin = np.zeros(len(rows), dtype=bool), None
+        if scores and found is not None:
+            margin = np.full(len(rows), -np.inf)
+            margin[places] = np.fmax(problem.goal.margin(found, self.truth[rows[places]]), -np.inf)
+        if predicted is None and margin is not None:
+            # Scores came from another method than `predict`, which has the last word where it matters.
+            evades = margin > 0
+            places = np.flatnonzero((margin >= 0) & (cost < self.upper[rows]))
+            predicted = problem.oracle.attempt(space, z[places])[0]
+        assert predicted is not None
+        evades[places] = problem.goal.met(predicted, self.truth[rows[places]])
+        better = np.flatnonzero(evades[places] & (cost[places] < self.upper[rows[places]]))
+        better = better[np.argsort(cost[places[better]], kind="stable")]
+        better = better[_rank(rows[places[better]]) == 0]
+        chosen, improved = places[better], rows[places[better]]
+        self.upper[improved], self.witness[improved] = cost[chosen], z[chosen]
+        self.outcome[improved], self.found_by[improved] = predicted[better], self.method
+        self._check(improved)
+        return Answer(evades, margin, asked, cost)
+
+    def prove(
+        self, rows: Array, bound: Array, proof: Proof = Proof.EXACT, rounding: Array | float = 0.0
+    ) -> None:
+        """Record that no evasion of these distinct rows costs less than `bound`. NaN proves nothing.
+
+        `rounding` is how far above `bound` the model's own precision may put the cheapest witness.
+        """
+        self.rounding[rows] = np.fmax(self.rounding[rows], rounding)
+        better = bound > self.lower[rows]
+        rows = rows[better]
+        self.lower[rows], self.proof[rows], self.proved_by[rows] = bound[better], proof, self.method
+        self._check(rows)
+
+    def _check(self, rows: Array) -> None:
+        for i in rows[self.upper[rows] < self.lower[rows]]:
+            raise SoundnessError(
+                f"row {self.rows[i]}: {self.found_by[i]} found an evasion at cost {self.upper[i]!r}, below the "
+                f"bound {self.lower[i]!r} that {self.proved_by[i]} proved. This is a fault in sapper."
+            )
+
+
+def _rank(rows: Array) -> Array:
+    """For each entry, how many equal ones come before it."""
+    order = np.argsort(rows, kind="stable")
+    rank = np.empty(len(rows), dtype=np.int64)
+    rank[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
+    return rank

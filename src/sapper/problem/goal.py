@@ -1,0 +1,133 @@
+"""What counts as an evasion: an exact test of predictions, and signed margins that lead there.
+
+`truth` holds each row's true class, as a position in the oracle's classes, or its true value.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from sapper._types import Array
+from sapper.models.core import Rule
+from sapper.models.oracle import REFUSED
+
+
+@dataclass(frozen=True)
+class Route:
+    """One way to evade, for each row: all of some margins of the core's scores reach zero.
+
+    Margin `m` of row `i` is ``scores[i, plus[i, m]] - scores[i, minus[i, m]] + offset[i, m]``. It must be
+    0 or more, or above 0 where `strict`. The route is open only to the rows that are `valid`.
+    """
+
+    plus: Array
+    minus: Array
+    offset: Array
+    strict: Array
+    valid: Array
+
+    def take(self, rows: Array) -> "Route":
+        return Route(
+            self.plus[rows], self.minus[rows], self.offset[rows], self.strict[rows], self.valid[rows]
+        )
+
+    def margins(self, scores: Array) -> Array:
+        return (
+            np.take_along_axis(scores, self.plus, 1) - np.take_along_axis(scores, self.minus, 1) + self.offset
+        )
+
+    def error(self, score_error: Array) -> Array:
+        """The margins' rounding error, given that of the scores."""
+        own = np.take_along_axis(score_error, self.plus, 1) + np.take_along_axis(score_error, self.minus, 1)
+        return own + 4 * np.finfo(float).eps * np.abs(self.offset)
+
+
+class Goal(ABC):
+    @abstractmethod
+    def wrong(self, predicted: Array, truth: Array) -> Array:
+        """Which predictions are mistakes, whether or not the adversary wants them."""
+
+    def met(self, predicted: Array, truth: Array) -> Array:
+        """Which predictions are evasions."""
+        return self.wrong(predicted, truth)
+
+    @abstractmethod
+    def margin(self, scores: Array, truth: Array) -> Array:
+        """From the oracle's scores, a number that grows towards an evasion and passes 0 there."""
+
+    @abstractmethod
+    def routes(self, rule: Rule, truth: Array, *, sure: bool = False) -> list[Route]:
+        """Routes such that a point evades exactly when it completes one of them.
+
+        Under the ``"duels"`` rule no short list is exact. There every evasion completes one of the routes,
+        which is what a proof needs; or, with `sure`, whatever completes one is an evasion.
+        """
+
+
+@dataclass(frozen=True)
+class WrongClass(Goal):
+    """Any class but the true one, out of `targets` if there are any."""
+
+    targets: tuple[int, ...] | None = None
+
+    def wrong(self, predicted: Array, truth: Array) -> Array:
+        return (predicted != truth) & (predicted != REFUSED)
+
+    def met(self, predicted: Array, truth: Array) -> Array:
+        return self.wrong(predicted, truth) & (self.targets is None or np.isin(predicted, self.targets))
+
+    def wanted(self, n_classes: int, truth: Array) -> Array:
+        """Rows by classes: the predictions that would be evasions."""
+        return self.met(np.arange(n_classes), truth[:, None])
+
+    def margin(self, scores: Array, truth: Array) -> Array:
+        wanted = self.wanted(scores.shape[1], truth)
+        return np.where(wanted, scores, -np.inf).max(axis=1) - np.where(wanted, -np.inf, scores).max(axis=1)
+
+    def routes(self, rule: Rule, truth: Array, *, sure: bool = False) -> list[Route]:
+        by_class = [self._ways(rule, own, sure) for own in range(rule.n_classes)]
+        width = max(len(way) for ways in by_class for way in ways)
+        routes = []
+        for r in range(max(map(len, by_class))):
+            # A margin is repeated where a class needs fewer than another.
+            table = np.array(
+                [np.resize(ways[r] if r < len(ways) else [(0, 0, 0)], (width, 3)) for ways in by_class]
+            )
+            plus, minus, strict = np.moveaxis(table[truth], -1, 0)
+            valid = np.array([r < len(ways) for ways in by_class])[truth]
+            routes.append(Route(plus, minus, np.zeros(plus.shape), strict > 0, valid))
+        return [route for route in routes if route.valid.any()]
+
+    def _ways(self, rule: Rule, own: int, sure: bool) -> list[list[tuple[int, int, int]]]:
+        wanted = self.wanted(rule.n_classes, np.array([own]))[0]
+        winners, losers = np.flatnonzero(wanted).tolist(), np.flatnonzero(~wanted).tolist()
+        if rule.kind == "argmax":
+            return [[(a, b, (a < b) == rule.last_wins) for b in losers] for a in winners]
+        duel = {(a, b): k + 1 for k, (a, b) in enumerate(rule.pairs.tolist())}
+
+        def beats(a: int, b: int) -> tuple[int, int, int]:
+            return (duel[a, b], 0, True) if a < b else (0, duel[b, a], False)
+
+        if sure:  # a class that wins all its duels wins the vote
+            return [[beats(a, b) for b in range(rule.n_classes) if b != a] for a in winners]
+        return [[beats(a, own)] for a in range(rule.n_classes) if a != own]
+
+
+@dataclass(frozen=True)
+class WrongValue(Goal):
+    """A regression output further than `deviation` from the true value."""
+
+    deviation: float
+
+    def wrong(self, predicted: Array, truth: Array) -> Array:
+        return np.abs(predicted - truth) > self.deviation
+
+    def margin(self, scores: Array, truth: Array) -> Array:
+        return np.abs(scores[:, 1] - truth) - self.deviation
+
+    def routes(self, rule: Rule, truth: Array, *, sure: bool = False) -> list[Route]:
+        one, yes = np.ones((len(truth), 1), dtype=np.intp), np.ones((len(truth), 1), dtype=bool)
+        above = Route(one, 1 - one, -(truth[:, None] + self.deviation), yes, yes[:, 0])
+        below = Route(1 - one, one, truth[:, None] - self.deviation, yes, yes[:, 0])
+        return [above, below]
