@@ -1,0 +1,1 @@
+"""The exact, anytime solver for tree ensembles."""
