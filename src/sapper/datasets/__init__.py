@@ -33,4 +33,4 @@ def load_sunspots() -> pd.Series:
 
 def _read(name: str) -> pd.DataFrame:
     with (files(__name__) / f"{name}.csv.gz").open("rb") as file:
-        return pd.read_csv(file, compression="gzip", keep_default_na=False, float_precision="round_trip")
+        return pd.read_csv(file, compression="gzip", keep_default_na=False)
