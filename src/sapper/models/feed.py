@@ -65,6 +65,12 @@ def match_columns(model: Any, first_step: Any, table: Table) -> Feed:
     return Feed(columns, [table.names[j] for j in columns if j >= 0])
 
 
+def needed_names(model: Any, first_step: Any) -> list[str] | None:
+    """The names of the columns that a model reads, if it was fitted on named columns."""
+    names = _fitted_columns(model)[0]
+    return None if names is None else [names[k] for k in _needed(first_step, len(names))]
+
+
 def selected(transformer: ColumnTransformer, selection: Any) -> Array:
     """The positions of the inputs that one branch of a column transformer takes."""
     positions = pd.Series(

@@ -60,6 +60,15 @@ def open_model(
         return Model(parts.name, space, oracle, None, str(why))
 
 
+def known_categories(model: Any, table: Table) -> dict[int, list[Any]]:
+    """The categories that a model knows, by position in the table."""
+    _require_fitted(model)
+    parts, tracer = dismantle(model), Tracer()
+    with suppress(Unreadable):
+        _trace(parts, Lineage.of(match_columns(model, parts.first, table).columns), tracer, table)
+    return tracer.known
+
+
 def _trace(parts: Parts, columns: Lineage, tracer: Tracer, table: Table) -> Lineage:
     columns = tracer.trace(parts.steps, columns)
     typed = np.flatnonzero(~table.dtype_is(is_numeric)[columns.source] & (columns.shape == Shape.COPY))
