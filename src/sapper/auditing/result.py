@@ -1,19 +1,29 @@
 """What an audit found."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
+from sapper import __version__
+from sapper._files import StrPath, write_text
 from sapper._types import Array
 from sapper.errors import InputError
 from sapper.threat import Threat
 from sapper.threat.compile import row_blocks
 from sapper.threat.threat import is_number, spending_limit
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 STATUSES = ("misclassified", "evaded", "certified", "unknown", "skipped")
+ROW_FIELDS = (
+    "status", "label", "predicted", "outcome", "lower", "upper", "exact",
+    "proof", "found_by", "proved_by", "queries", "reason",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,7 @@ class AuditResult:
         plan: The methods considered, in order.
         notes: Whatever else a reader of the figures should know.
         seconds: How long the audit took.
+        version: The version of sapper that ran it.
     """
 
     threat: Threat
@@ -66,6 +77,7 @@ class AuditResult:
     seed: int
     seconds: float
     describe_changes: Callable[[Array], pd.DataFrame]
+    version: str = __version__
 
     @property
     def attacked(self) -> Array:
@@ -108,22 +120,8 @@ class AuditResult:
 
     def to_frame(self) -> pd.DataFrame:
         """One line per row of `X`, under its index."""
-        names = [
-            "status",
-            "label",
-            "predicted",
-            "outcome",
-            "lower",
-            "upper",
-            "exact",
-            "proof",
-            "found_by",
-            "proved_by",
-            "queries",
-            "reason",
-        ]
         index = self.adversarial.index if isinstance(self.adversarial, pd.DataFrame) else None
-        return pd.DataFrame({name: getattr(self, name) for name in names}, index=index)
+        return pd.DataFrame({name: getattr(self, name) for name in ROW_FIELDS}, index=index)
 
     def changes(self, rows: Any = None) -> pd.DataFrame:
         """One line per cell that a witness changed, for these row positions or for all.
@@ -131,10 +129,14 @@ class AuditResult:
         The columns are ``row``, ``feature``, ``before``, ``after``, ``change`` (NaN for a category) and
         ``cost`` (of that change by itself).
         """
+        return pd.concat(self.change_blocks(rows), ignore_index=True)
+
+    def change_blocks(self, rows: Any = None) -> Iterator[pd.DataFrame]:
+        """`changes` in one or more pieces, each of them small, for tables too large to hold at once."""
         evaded = np.flatnonzero(self.status == "evaded")
         wanted = evaded if rows is None else np.intersect1d(evaded, rows).astype(np.intp)
         blocks = list(row_blocks(len(wanted), self.adversarial.shape[1])) or [slice(0)]
-        return pd.concat([self.describe_changes(wanted[block]) for block in blocks], ignore_index=True)
+        return (self.describe_changes(wanted[block]) for block in blocks)
 
     def explain(self) -> str:
         """The plan in words: what ran, what it settled, and why the rest did not run."""
@@ -147,10 +149,60 @@ class AuditResult:
             lines.append(f"{entry.method}: {outcome}")
         return "\n".join([*lines, *self.notes])
 
+    # The report package builds on this module, so these methods import it when they are called.
+
+    def verdict(self) -> str:
+        """The finding in one or two plain sentences."""
+        from sapper.report.verdict import verdict
+
+        return verdict(self)
+
+    def summary(self) -> dict[str, Any]:
+        """The main figures, as values that strict JSON can hold. The accuracies are over the attacked rows."""
+        from sapper.report.verdict import summary
+
+        return summary(self)
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw the security curve on these matplotlib axes, or in a new pyplot figure."""
+        from sapper.report.curve import plot
+
+        return plot(self, ax)
+
+    def to_html(self, path: StrPath) -> Path:
+        """Write the report: one file that needs nothing else."""
+        from sapper.report.audit_page import page
+
+        return write_text(path, page(self))
+
+    def save(self, directory: StrPath) -> Path:
+        """Write the report, the figures and the witnesses into a folder, replacing an earlier audit's.
+
+        Raises:
+            InputError: The folder cannot be written. What it held is still there.
+        """
+        from sapper.report.store import save
+
+        return save(self, directory)
+
+    @staticmethod
+    def load(directory: StrPath) -> "AuditResult":
+        """Read what `save` wrote. This needs no model, and runs no code from the files."""
+        from sapper.report.store import load
+
+        return load(directory)
+
+    def _repr_html_(self) -> str:
+        from sapper.report.audit_page import notebook
+
+        return notebook(self)
+
     def __repr__(self) -> str:
+        from sapper.report.words import percent
+
         counts = ", ".join(f"{count} {status}" for status, count in self.counts.items() if count)
-        proved, at_most = self.robust_accuracy()
-        return f"<AuditResult: {counts}; robust accuracy {proved:.1%} proved, {at_most:.1%} at most>"
+        proved, at_most = map(percent, self.robust_accuracy())
+        return f"<AuditResult: {counts}; robust accuracy {proved} proved, {at_most} at most>"
 
     def _standing(self, limits: Array) -> list[Array]:
         limits = np.minimum(limits, np.finfo(float).max)

@@ -1,0 +1,134 @@
+"""Gather what the report of an audit shows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from sapper.auditing import AuditResult
+from sapper.report import evasions, threat_words, verdict
+from sapper.report.page import render
+from sapper.report.words import count, number, percent, series
+
+_MOST_TOML = 60_000
+_STATUSES = {
+    "certified": "proved safe",
+    "unknown": "unknown",
+    "evaded": "evaded",
+    "misclassified": "wrong without any attack",
+}
+_PROOFS = {"exact": "exact", "solver": "within a solver's tolerance", "statistical": "statistical"}
+_REMEDIES = {
+    "the time limit was reached": "Raise time_limit.",
+    "the query limit was reached": "Allow more queries, or white-box access.",
+    "proofs were switched off": "Audit with certify=True.",
+}
+
+
+@dataclass(frozen=True)
+class KeyFigure:
+    label: str
+    value: str
+    detail: str
+    colour: str = "ink"
+
+
+def notebook(result: AuditResult) -> str:
+    shares, notes = _shares(result), [*result.notes, *verdict.cautions(result)]
+    return render("notebook.html", result=result, verdict=result.verdict(), shares=shares, notes=notes)
+
+
+def page(result: AuditResult) -> str:
+    from sapper.report import curve  # loads matplotlib, which the notebook view does without
+
+    rows = evasions.sample(result)
+    changes, toml = result.changes(rows), result.threat.to_toml()
+    headline, _, detail = result.verdict().partition(". ")
+    return render(
+        "audit.html",
+        result=result,
+        counts=result.counts,
+        attacked=int(result.attacked.sum()),
+        headline=headline.removesuffix(".") + ".",
+        detail=detail,
+        figures=_figures(result, changes),
+        shares=_shares(result),
+        cautions=verdict.cautions(result),
+        curves=[curve.svg(result, narrow=narrow) for narrow in (False, True)],
+        sampled=len(rows),
+        uses=evasions.feature_uses(result, changes),
+        features_used=changes["feature"].nunique(),
+        examples=evasions.examples(result),
+        threat=threat_words.describe(result.threat),
+        toml=toml[:_MOST_TOML],
+        toml_cut=len(toml) > _MOST_TOML,
+        gaps=_gaps(result),
+        methods=_methods(result),
+        proofs=_proofs(result),
+    )
+
+
+def _shares(result: AuditResult) -> list[tuple[str, str, int]]:
+    """Colour, meaning and number of rows, for each status that occurs among the attacked rows."""
+    counts = result.counts
+    return [(status, meaning, counts[status]) for status, meaning in _STATUSES.items() if counts[status]]
+
+
+def _figures(result: AuditResult, changes: pd.DataFrame) -> list[KeyFigure]:
+    counts, budget, typical = result.counts, result.threat.budget, verdict.typical_cost(result)
+    attacked = int(result.attacked.sum())
+    right = attacked - counts["misclassified"]
+    figures = [
+        KeyFigure(
+            "Right with no attack", percent(result.clean_accuracy), f"{right:,} of {count(attacked, 'row')}"
+        )
+    ]
+    proved, at_most = result.robust_accuracy()
+    scope = "at any cost" if budget is None else f"at a budget of {number(budget, 6)}"
+    ceiling = f"; at most {percent(at_most)} can be" if counts["unknown"] else ""
+    figures.append(KeyFigure("Proved safe", percent(proved), scope + ceiling, "certified"))
+    if typical is None or budget is not None:
+        detail = count(counts["evaded"], "working example")
+        figures.append(KeyFigure("Evaded", percent(counts["evaded"] / attacked), detail, "evaded"))
+    else:
+        floor = f"proved at least {number(typical.lower, 3, 'down')}"
+        detail = floor if verdict.is_informative(typical) else "cheaper ones may exist"
+        value = number(typical.upper) if typical.exact else f"≤ {number(typical.upper, 3, 'up')}"
+        figures.append(
+            KeyFigure("Typical cost to evade", value, "proved least" if typical.exact else detail, "evaded")
+        )
+    if typical is not None:
+        touched = changes["row"].value_counts().quantile(0.5, interpolation="lower")
+        figures.append(KeyFigure("Features changed", f"{touched:,}", "in the typical evasion found"))
+    return figures
+
+
+def _gaps(result: AuditResult) -> list[dict[str, object]]:
+    """For each reason that left brackets open: how many rows, which, and what to do about it."""
+    gaps = []
+    for reason, _ in pd.Series(result.reason[result.reason != ""]).value_counts().items():
+        rows = np.flatnonzero(result.reason == reason)
+        unknown = int((result.status[rows] == "unknown").sum())
+        gaps.append(
+            {
+                "reason": reason,
+                "remedy": _REMEDIES.get(reason, ""),
+                "unknown": unknown,
+                "open": len(rows) - unknown,
+                "rows": series([str(row) for row in rows], 6),
+            }
+        )
+    return gaps
+
+
+def _methods(result: AuditResult) -> list[tuple[str, int, int]]:
+    """Each method that was run, with the witnesses and the bounds that are owed to it."""
+    names = dict.fromkeys(entry.method for entry in result.plan if not entry.skipped)
+    return [
+        (name, int((result.found_by == name).sum()), int((result.proved_by == name).sum())) for name in names
+    ]
+
+
+def _proofs(result: AuditResult) -> list[str]:
+    tally = {meaning: int((result.proof == kind).sum()) for kind, meaning in _PROOFS.items()}
+    return [f"{n:,} {meaning}" for meaning, n in tally.items() if n]

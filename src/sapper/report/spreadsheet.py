@@ -1,0 +1,65 @@
+"""The evaded rows as a CSV file that is safe to open in a spreadsheet."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pyarrow import csv
+
+from sapper.auditing import AuditResult
+from sapper.report.witnesses import spellings
+from sapper.threat.compile import row_blocks
+from sapper.threat.table import Table
+
+#: Above these widths the file lists changed cells, not whole rows. A spreadsheet has 16,384 columns.
+WIDEST_SPARSE, WIDEST_DENSE = 1_000, 16_000
+
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_HARMLESS = re.compile(r"[+-]+|[+-](\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?%?")
+
+
+def inert(text: str) -> str:
+    """Text behind an apostrophe if a spreadsheet would run it. Signed numbers and bare signs are left."""
+    return "'" + text if _FORMULA.match(text) and not _HARMLESS.fullmatch(text) else text
+
+
+def write(result: AuditResult, path: Path) -> None:
+    table = Table(result.adversarial)
+    whole_rows = table.n_columns <= (WIDEST_SPARSE if table.is_sparse else WIDEST_DENSE)
+    with path.open("wb") as file:
+        file.write("\ufeff".encode())  # without this mark Excel does not read the file as UTF-8
+        for k, block in enumerate(_rows(result, table) if whole_rows else _cells(result)):
+            csv.write_csv(block, file, csv.WriteOptions(include_header=k == 0))
+
+
+def _rows(result: AuditResult, table: Table) -> Iterator[pa.Table]:
+    # The user's names come first, so that it is "row" and "cost" that give way in a clash.
+    *names, row, cost = spellings([*(inert(str(name)) for name in table.names), "row", "cost"])
+    evaded = np.flatnonzero(result.status == "evaded")
+    for block in list(row_blocks(len(evaded), table.n_columns)) or [slice(0)]:
+        rows = evaded[block]
+        part = table.rows(rows)
+        frame = pd.DataFrame(part.toarray() if table.is_sparse else part)
+        columns = [_column(column) for _, column in frame.items()]
+        yield pa.table([rows, result.upper[rows], *columns], names=[row, cost, *names])
+
+
+def _cells(result: AuditResult) -> Iterator[pa.Table]:
+    for changes in result.change_blocks():
+        changes["cost"] = result.upper[changes["row"]]
+        yield pa.table(
+            {name: _column(changes[name]) for name in ("row", "cost", "feature", "before", "after")}
+        )
+
+
+def _column(column: pd.Series) -> pa.Array:
+    if column.dtype.kind == "f":  # as float64, so that a reader gets the same number at either precision
+        return pa.array(column.to_numpy(dtype=np.float64, na_value=np.nan), from_pandas=True)
+    if column.dtype.kind in "iu" and not column.hasnans:
+        return pa.array(column.to_numpy())
+    codes, distinct = pd.factorize(column)
+    texts = pa.array([inert(str(value)) for value in distinct], pa.string())
+    return texts.take(pa.array(codes, mask=codes < 0))

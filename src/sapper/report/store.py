@@ -1,0 +1,146 @@
+"""Save an audit to a folder and load it again. docs/results.md describes the format."""
+
+import json
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pyarrow import parquet
+
+import sapper
+from sapper._files import StrPath, replacing
+from sapper._types import Array
+from sapper.auditing.result import ROW_FIELDS, AuditResult, PlanEntry
+from sapper.errors import InputError, first_line
+from sapper.report import audit_page, spreadsheet, values, witnesses
+from sapper.threat import Threat
+
+FORMAT, FORMAT_VERSION = "sapper-audit", 1
+REPORT, EVASIONS, CHANGES, RESULT = "report.html", "evasions.csv", "changes.parquet", "result.json"
+
+_SIDES = ("before", "after")
+_CHANGES = pa.schema(
+    [("row", pa.int64()), ("feature", pa.string())]
+    + [(name, pa.float64()) for name in (*_SIDES, "change", "cost")]
+    + [(f"{side}_category", pa.string()) for side in _SIDES]
+)
+_TEXTS = [field.name for field in _CHANGES if field.type == pa.string()]
+
+
+def save(result: AuditResult, directory: StrPath) -> Path:
+    with replacing(
+        directory, [REPORT, EVASIONS, CHANGES, witnesses.PARQUET, witnesses.NPZ, RESULT]
+    ) as folder:
+        (folder / REPORT).write_bytes(audit_page.page(result).encode(errors="backslashreplace"))
+        spreadsheet.write(result, folder / EVASIONS)
+        mixed = _write_changes(result, folder / CHANGES)
+        document = {
+            "format": FORMAT,
+            "version": FORMAT_VERSION,
+            "sapper": result.version,
+            **result.summary(),
+            "threat": result.threat.to_toml(),
+            "plan": [asdict(entry) for entry in result.plan],
+            "time_limit": None if np.isinf(result.time_limit) else result.time_limit,
+            "seed": int(result.seed),
+            "categorical": mixed,
+            "dtypes": {name: str(getattr(result, name).dtype) for name in ROW_FIELDS},
+            "witnesses": witnesses.write(result.adversarial, folder),
+            "per_row": {name: values.dump_array(getattr(result, name)) for name in ROW_FIELDS},
+        }
+        lines = (f' "{key}": {json.dumps(value, allow_nan=False)}' for key, value in document.items())
+        (folder / RESULT).write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="ascii")
+    return Path(directory)
+
+
+def load(directory: StrPath) -> AuditResult:
+    try:
+        folder = Path(directory)
+        if not (folder / RESULT).is_file():
+            raise InputError(f"expected a folder that holds the {RESULT} of a saved audit")
+        return _result(json.loads((folder / RESULT).read_bytes()), folder)
+    except InputError as error:
+        raise InputError(f"{directory}: {error}") from None
+    except (
+        OSError,
+        EOFError,
+        BadZipFile,
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        RecursionError,
+        pa.ArrowException,
+    ) as error:
+        raise InputError(f"{directory}: the saved audit cannot be read ({first_line(error)})") from error
+
+
+def _result(document: Any, folder: Path) -> AuditResult:
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise InputError(f"{RESULT} is not a saved audit")
+    if document["version"] != FORMAT_VERSION:
+        raise InputError(
+            f"this sapper ({sapper.__version__}) reads result format {FORMAT_VERSION}, not "
+            f"{document['version']!r}; upgrade sapper to open it"
+        )
+    arrays: dict[str, Any] = {
+        name: values.restore_array(document["per_row"][name], document["dtypes"][name]) for name in ROW_FIELDS
+    }
+    adversarial = witnesses.read(document["witnesses"], folder)
+    changes = parquet.read_table(folder / CHANGES, columns=_CHANGES.names, read_dictionary=_TEXTS)
+    owners = changes["row"].to_numpy()
+    evaded = np.flatnonzero(arrays["status"] == "evaded")
+    lengths = {adversarial.shape[0], *map(len, arrays.values())}
+    if len(lengths) > 1 or not np.array_equal(pd.unique(owners), evaded):
+        raise InputError("its files do not belong to one audit")
+    return AuditResult(
+        **arrays,
+        threat=Threat.from_toml(document["threat"]),
+        model=document["model"],
+        adversarial=adversarial,
+        plan=[PlanEntry(**entry) for entry in document["plan"]],
+        notes=document["notes"],
+        time_limit=np.inf if document["time_limit"] is None else document["time_limit"],
+        seed=document["seed"],
+        seconds=document["seconds"],
+        version=document["sapper"],
+        describe_changes=partial(_describe, changes.drop_columns("row"), owners, document["categorical"]),
+    )
+
+
+def _write_changes(result: AuditResult, path: Path) -> bool:
+    """Write `result.changes()`, with categories as JSON text. Returns whether any feature is categorical."""
+    options = {"use_dictionary": ["row", *_TEXTS], "write_statistics": ["row"]}
+    with parquet.ParquetWriter(path, _CHANGES, **options) as writer:
+        for changes in result.change_blocks():
+            mixed, swapped = changes["before"].dtype == object, changes["change"].isna().to_numpy()
+            columns = {name: changes[name].to_numpy() for name in ("row", "feature", "change", "cost")}
+            for side in _SIDES:
+                cells = changes[side].to_numpy()
+                codes, distinct = values.factorize(cells[swapped])
+                texts = pa.array([json.dumps(values.dump(value)) for value in distinct], pa.string())
+                places = np.zeros(len(cells), dtype=np.intp)
+                places[swapped] = codes
+                columns[side] = np.where(swapped, np.nan, cells).astype(np.float64)
+                columns[f"{side}_category"] = texts.take(pa.array(places, mask=~swapped))
+            writer.write_table(pa.table(columns, schema=_CHANGES))
+    return bool(mixed)
+
+
+def _describe(table: pa.Table, owners: Array, mixed: bool, rows: Array) -> pd.DataFrame:
+    """The stored changes of some rows, which ascend."""
+    start, end = np.searchsorted(owners, [rows[0], rows[-1] + 1]) if len(rows) else (0, 0)
+    wanted = np.isin(owners[start:end], rows)
+    stored = table.slice(start, end - start).filter(wanted).to_pandas()
+    columns = {"row": owners[start:end][wanted], "feature": stored["feature"].astype(object)}
+    for side in _SIDES:
+        columns[side] = cells = stored[side].to_numpy(dtype=object if mixed else np.float64, copy=True)
+        texts = stored[f"{side}_category"].array
+        categories = values.restore_array([json.loads(text) for text in texts.categories], object)
+        cells[texts.codes >= 0] = categories[texts.codes[texts.codes >= 0]]
+    return pd.DataFrame(columns | {name: stored[name] for name in ("change", "cost")})

@@ -1,0 +1,173 @@
+"""An audit in a sentence or two, and in a few figures."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sapper.auditing import AuditResult
+from sapper.report import evasions
+from sapper.report.words import count, number, percent
+from sapper.threat import Threat
+
+
+@dataclass(frozen=True)
+class TypicalCost:
+    """The median, over the evaded rows, of each end of the bracket. `exact` if the two agree."""
+
+    lower: float
+    upper: float
+    exact: bool
+
+
+def typical_cost(result: AuditResult) -> TypicalCost | None:
+    evaded = result.status == "evaded"
+    if not evaded.any():
+        return None
+    closed = np.where(result.exact, result.upper, result.lower)
+    lower, upper, least = (
+        float(np.quantile(end[evaded], 0.5, method="lower")) for end in (result.lower, result.upper, closed)
+    )
+    return TypicalCost(lower, upper, least == upper)
+
+
+def summary(result: AuditResult) -> dict[str, Any]:
+    typical = typical_cost(result)
+    return {
+        "rows": len(result.status),
+        "clean_accuracy": result.clean_accuracy,
+        "robust_accuracy": list(result.robust_accuracy()),
+        "attacked": int(result.attacked.sum()),
+        "counts": result.counts,
+        "typical_cost": None if typical is None else [typical.lower, typical.upper],
+        "exact": int((result.exact & (result.status == "evaded")).sum()),
+        "norm": result.threat.norm,
+        "budget": None if result.threat.budget is None else float(result.threat.budget),
+        "model": result.model,
+        "seconds": float(result.seconds),
+        "verdict": verdict(result),
+        "notes": list(result.notes),
+        "cautions": cautions(result),
+    }
+
+
+def cautions(result: AuditResult) -> list[str]:
+    """What makes the figures true but misleading."""
+    share = _vanishing_share(result)
+    if share < 0.1:
+        return []
+    lead = "The typical evasion is" if share >= 0.5 else f"{percent(share)} of the evasions are"
+    return [
+        f"{lead} a vanishing change: the row sits right on a boundary of the model, and a nudge too small to "
+        "measure tips it over. If real data cannot hold such values, give the threat a step for each column "
+        "and audit again."
+    ]
+
+
+def verdict(result: AuditResult) -> str:
+    right = int(result.attacked.sum()) - result.counts["misclassified"]
+    if not right:
+        rows = _some(result.counts["misclassified"], result.counts["misclassified"])
+        wrong = f"wrong{_tolerance(result.threat)}"
+        return f"The model gets {rows} {wrong} before any attack, so there is nothing to evade."
+    sentences = _cheapest(result, right) if result.threat.budget is None else _within_budget(result)
+    if _vanishing_share(result) < 0.5:
+        return sentences
+    return f"{sentences[:-1]}; but the typical evasion is a vanishing change, so give the threat a step."
+
+
+def _vanishing_share(result: AuditResult) -> float:
+    return evasions.vanishing_share(result.changes(evasions.sample(result, cells=2**17)))
+
+
+def _within_budget(result: AuditResult) -> str:
+    threat, counts = result.threat, result.counts
+    proved, at_most = result.robust_accuracy()
+    rows = f"of the {count(int(result.attacked.sum()), 'row')} attacked"
+    if not counts["unknown"] and not proved:
+        outcome = f"none {rows} is safe"
+    elif not proved:
+        outcome = f"at most {percent(at_most)} {rows} are safe, and none is proved to be"
+    else:
+        outcome = f"{percent(proved)} {rows} are {_proved(result)} safe"
+        outcome += f", and at most {percent(at_most)} can be" if counts["unknown"] else ""
+    budget = number(threat.budget or 0, 6)
+    means = f"change up to {_features(threat.budget or 0)}" if _counts_features(threat) else f"spend {budget}"
+    sight = f" and {_sight(threat)}" if _sight(threat) else ""
+    found = f"attacks broke {count(counts['evaded'], 'row')}" if counts["evaded"] else "attacks broke no row"
+    return (
+        f"Against an adversary who can {means}{sight}, {outcome}. With no attack the model gets "
+        f"{percent(result.clean_accuracy)} right{_tolerance(threat)}; {found}"
+        + (f", and {_unknown(counts['unknown'])}." if counts["unknown"] else ".")
+    )
+
+
+def _cheapest(result: AuditResult, right: int) -> str:
+    threat, counts, typical = result.threat, result.counts, typical_cost(result)
+    who = f"An adversary who {_sight(threat)}" if _sight(threat) else "An adversary"
+    scope = f"that the model gets right{_tolerance(threat)}"
+    safe = f"{_proved(result)} safe at any cost"
+    rest = [f"{count(counts['certified'], 'row is', 'rows are')} {safe}"] * bool(counts["certified"])
+    rest += [_unknown(counts["unknown"])] * bool(counts["unknown"])
+    if typical is None:
+        how = f" by an adversary who {_sight(threat)}" if _sight(threat) else ""
+        first = f"No evasion was found{how} for the {count(right, 'row')} {scope}."
+    else:
+        first = f"{who} can evade {_some(counts['evaded'], right)} {scope}, {_price(threat, typical)}."
+        rest.insert(0, _floor(threat, typical))
+    second = "; ".join(rest)
+    return f"{first} {second[0].upper()}{second[1:]}."
+
+
+def _price(threat: Threat, typical: TypicalCost) -> str:
+    if _counts_features(threat):
+        return f"typically by changing {_features(typical.upper)}"
+    return f"typically at a cost of {number(typical.upper, 3, 'nearest' if typical.exact else 'up')}"
+
+
+def _floor(threat: Threat, typical: TypicalCost) -> str:
+    if typical.exact:
+        return "for those rows, that figure is proved to be the least possible"
+    if not is_informative(typical):
+        return "cheaper evasions may exist"
+    least = _features(typical.lower) if _counts_features(threat) else number(typical.lower, 3, "down")
+    return f"cheaper evasions may exist, but the typical row is proved to need at least {least}"
+
+
+def is_informative(typical: TypicalCost) -> bool:
+    """Whether the proved end says more than that some change is needed."""
+    return typical.lower > 1e-9 * typical.upper
+
+
+def _proved(result: AuditResult) -> str:
+    statistical = (result.proof[result.status == "certified"] == "statistical").any()
+    return "proved, with statistical confidence," if statistical else "proved"
+
+
+def _unknown(n: int) -> str:
+    return f"{count(n, 'row stays', 'rows stay')} unknown (neither broken nor proved safe)"
+
+
+def _some(n: int, total: int) -> str:
+    if n < total:
+        return f"{n:,} of the {total:,} rows"
+    return {1: "the one row", 2: "both rows"}.get(total, f"all {total:,} rows")
+
+
+def _counts_features(threat: Threat) -> bool:
+    return threat.norm == "l0" and threat.weights in (None, 1)
+
+
+def _features(cost: float) -> str:
+    return count(int(cost + 1e-9), "feature")
+
+
+def _tolerance(threat: Threat) -> str:
+    return "" if threat.deviation is None else f" (allowing an error of {number(threat.deviation, 6)})"
+
+
+def _sight(threat: Threat) -> str:
+    if threat.access == "white-box":
+        return ""
+    limit = "" if threat.queries is None else f" ({count(threat.queries, 'query', 'queries')} a row)"
+    return f"sees only the model's {'scores' if threat.access == 'scores' else 'decisions'}{limit}"
