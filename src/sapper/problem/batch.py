@@ -9,6 +9,7 @@ import numpy as np
 
 from sapper._types import Array
 from sapper.errors import SoundnessError
+from sapper.models.oracle import REFUSED
 from sapper.problem.problem import Problem
 
 #: A bracket this narrow, relative to its upper end, is closed.
@@ -43,12 +44,14 @@ class Answer:
         margin: The goal's margin, or -inf where there is none; None if the adversary sees only labels.
         asked: Whether the point was put to the model. One that breaks the threat or the query limit is not.
         cost: What the point costs.
+        refused: Whether `predict` raised an error for the point, or gave NaN.
     """
 
     evades: Array
     margin: Array | None
     asked: Array
     cost: Array
+    refused: Array
 
 
 class Batch:
@@ -119,7 +122,7 @@ class Batch:
         asked = space.allows(x, z)
         asked[asked] = problem.rules.hold(z[asked]) if problem.rules else True
         if problem.threat.access != "white-box":
-            asked[asked] = _rank(rows[asked]) < self.queries_left(rows[asked])
+            asked[asked] = occurrence(rows[asked]) < self.queries_left(rows[asked])
             np.add.at(self.queries, rows[asked], 1)
         scores = scores and problem.oracle.has_scores and problem.threat.access != "labels"
         places = np.flatnonzero(asked)
@@ -139,12 +142,14 @@ class Batch:
         evades[places] = problem.goal.met(predicted, self.truth[rows[places]])
         better = np.flatnonzero(evades[places] & (cost[places] < self.upper[rows[places]]))
         better = better[np.argsort(cost[places[better]], kind="stable")]
-        better = better[_rank(rows[places[better]]) == 0]
+        better = better[occurrence(rows[places[better]]) == 0]
         chosen, improved = places[better], rows[places[better]]
         self.upper[improved], self.witness[improved] = cost[chosen], z[chosen]
         self.outcome[improved], self.found_by[improved] = predicted[better], self.method
         self._check(improved)
-        return Answer(evades, margin, asked, cost)
+        refused = np.zeros(len(rows), dtype=bool)
+        refused[places] = np.isnan(predicted) if problem.oracle.classes is None else predicted == REFUSED
+        return Answer(evades, margin, asked, cost, refused)
 
     def prove(
         self, rows: Array, bound: Array, proof: Proof = Proof.EXACT, rounding: Array | float = 0.0
@@ -167,7 +172,7 @@ class Batch:
             )
 
 
-def _rank(rows: Array) -> Array:
+def occurrence(rows: Array) -> Array:
     """For each entry, how many equal ones come before it."""
     order = np.argsort(rows, kind="stable")
     rank = np.empty(len(rows), dtype=np.int64)
