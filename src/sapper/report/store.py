@@ -22,6 +22,8 @@ from sapper.threat import Threat
 
 FORMAT, FORMAT_VERSION = "sapper-audit", 1
 REPORT, EVASIONS, CHANGES, RESULT = "report.html", "evasions.csv", "changes.parquet", "result.json"
+#: Every name that `save` replaces or removes.
+FILES = (REPORT, EVASIONS, CHANGES, witnesses.PARQUET, witnesses.NPZ, RESULT)
 
 _SIDES = ("before", "after")
 _CHANGES = pa.schema(
@@ -33,9 +35,7 @@ _TEXTS = [field.name for field in _CHANGES if field.type == pa.string()]
 
 
 def save(result: AuditResult, directory: StrPath) -> Path:
-    with replacing(
-        directory, [REPORT, EVASIONS, CHANGES, witnesses.PARQUET, witnesses.NPZ, RESULT]
-    ) as folder:
+    with replacing(directory, FILES) as folder:
         (folder / REPORT).write_bytes(audit_page.page(result).encode(errors="backslashreplace"))
         spreadsheet.write(result, folder / EVASIONS)
         mixed = _write_changes(result, folder / CHANGES)
