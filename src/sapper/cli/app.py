@@ -1,0 +1,157 @@
+"""The commands and their options. Each imports what it needs when it runs, so that ``--help`` is quick."""
+
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from sapper import __version__
+from sapper.cli.terminal import Exit, aside, show, tell
+from sapper.errors import InputError, first_line
+
+app = typer.Typer(
+    add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
+)
+
+Data = Annotated[Path, Argument(metavar="DATA", help="The rows: .csv, .tsv, .gz, .parquet, .xlsx or .npz.")]
+Ignore = Annotated[list[str] | None, Option(metavar="COLUMN", help="Leave a column out. May be repeated.")]
+Decimal = Annotated[
+    str | None, Option(metavar="MARK", help="The decimal mark, . or , where the file is unclear.")
+]
+
+
+@app.callback(invoke_without_command=True)
+def sapper(
+    context: typer.Context, version: Annotated[bool, Option("--version", help="Show the version.")] = False
+) -> None:
+    """Find what it costs an adversary to break your model, with examples and proofs.
+
+    Start with `sapper demo`. For your own model, draft a threat with `sapper init`, edit it, and run
+    `sapper audit`.
+    """
+    if version:
+        show(f"sapper {__version__}")
+        raise typer.Exit(Exit.DONE)
+    if context.invoked_subcommand is None:
+        print(context.get_help(), file=sys.stderr)
+        raise typer.Exit(Exit.BAD_INPUT)
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, Option(metavar="DIR", help="Where the report and its inputs go.")] = Path(
+        "sapper-demo"
+    ),
+) -> Exit:
+    """Train a spam filter and audit it."""
+    from sapper.cli.demo import run_demo
+
+    return run_demo(out)
+
+
+@app.command()
+def init(
+    data: Data,
+    label: Annotated[str | None, Option(metavar="COLUMN", help="The column of true labels.")] = None,
+    ignore: Ignore = None,
+    decimal: Decimal = None,
+) -> Exit:
+    """Print a commented threat file to edit."""
+    from sapper.cli.draft import draft_threat
+    from sapper.cli.rows import Source
+
+    with aside():
+        text, notes = draft_threat(Source(data, label, ignore or (), decimal))
+    tell(*notes)
+    typer.echo(text.encode(), nl=False)  # TOML is UTF-8 whatever the locale
+    return Exit.DONE
+
+
+@app.command()
+def audit(
+    model: Annotated[
+        str,
+        Argument(
+            metavar="MODEL",
+            help="A .skops file, XGBoost's .json or .ubj, LightGBM's .txt, a pickle, or module:attribute.",
+        ),
+    ],
+    data: Data,
+    label: Annotated[
+        str | None,
+        Option(metavar="COLUMN", help="The column of true labels. Default: the model's predictions."),
+    ] = None,
+    threat: Annotated[
+        Path | None, Option(metavar="FILE", help="The threat, as `sapper init` drafts it.")
+    ] = None,
+    norm: Annotated[
+        str | None, Option(metavar="N", help="l0, l1, l2 or linf, in place of the threat's.")
+    ] = None,
+    budget: Annotated[float | None, Option(metavar="B", help="The budget, in place of the threat's.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Write the report and the witnesses here.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the summary as JSON, and nothing else.")] = False,
+    fail_under: Annotated[
+        float | None,
+        Option(metavar="ACCURACY", help="The robust accuracy, from 0 to 1, that must be proved."),
+    ] = None,
+    trust_pickle: Annotated[
+        bool, Option("--trust-pickle", help="Load a pickle, which can run any code.")
+    ] = False,
+    time_limit: Annotated[float, Option(metavar="SECONDS", help="Per row; inf sets no limit.")] = 1.0,
+    seed: Annotated[int, Option(metavar="N", help="Seeds the attacks.")] = 0,
+    jobs: Annotated[int, Option(metavar="N", help="Threads; -1 uses every core.")] = -1,
+    no_certify: Annotated[
+        bool, Option("--no-certify", help="Skip work that only raises lower bounds.")
+    ] = False,
+    classes: Annotated[
+        str | None, Option(metavar="A,B", help="The labels of the model's classes, in the model's order.")
+    ] = None,
+    ignore: Ignore = None,
+    decimal: Decimal = None,
+    explain: Annotated[
+        bool, Option("--explain", help="Say which methods ran, and why others did not.")
+    ] = False,
+) -> Exit:
+    """Bracket the cost of each row's cheapest evasion.
+
+    Exit status: 0 done or gate proved, 1 gate shown to fail, 2 bad input, 3 gate undecided, 4 a fault.
+    """
+    from sapper.cli.audit import Output, read_threat, run_audit
+    from sapper.cli.rows import Source
+
+    return run_audit(
+        model,
+        Source(data, label, ignore or (), decimal),
+        read_threat(threat, norm, budget),
+        Output(out, as_json, fail_under, explain, spared=() if threat is None else (threat,)),
+        trust_pickle=trust_pickle,
+        classes=None if classes is None else [name.strip() for name in classes.split(",")],
+        time_limit=time_limit,
+        certify=not no_certify,
+        n_jobs=jobs,
+        seed=seed,
+    )
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. Only a decided gate gives 1, and only finished work 0."""
+    try:
+        return int(app(args=arguments, prog_name="sapper", standalone_mode=False))
+    except (Exception, SystemExit) as error:
+        # Typer's class for a usage error has moved between versions, and its method has not.
+        if isinstance(error, InputError) or hasattr(error, "format_message"):
+            tell(f"sapper: {getattr(error, 'format_message', error.__str__)()}")
+            return Exit.BAD_INPUT
+        with suppress(OSError):  # the fault may be that nobody is listening
+            if os.environ.get("SAPPER_TRACEBACK"):
+                tell(*traceback.format_exc().splitlines())
+            tell(f"sapper: stopped by a fault ({first_line(error)}); SAPPER_TRACEBACK=1 shows where")
+        return Exit.FAULT

@@ -1,0 +1,164 @@
+"""`sapper audit`: read the inputs, run the audit, and say what it found."""
+
+import json
+import math
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sapper.auditing import AuditResult, audit
+from sapper.cli.model_files import load_model
+from sapper.cli.rows import Source, opened, prepare
+from sapper.cli.terminal import Exit, aside, progress_bar, say, show, tell
+from sapper.errors import InputError
+from sapper.report import evasions, store
+from sapper.threat import Threat
+
+_GATES = {Exit.DONE: "proved", Exit.GATE_FAILED: "failed", Exit.GATE_UNDECIDED: "undecided"}
+_OPTIONS = {"time_limit": "--time-limit", "n_jobs": "--jobs", "seed": "--seed", "classes": "--classes"}
+
+
+@dataclass(frozen=True)
+class Output:
+    """What to do with a result. `spared` are inputs, besides the model and the rows, never to overwrite."""
+
+    folder: Path | None = None
+    as_json: bool = False
+    fail_under: float | None = None
+    explain: bool = False
+    spared: Sequence[Path] = ()
+
+
+def read_threat(path: Path | None, norm: str | None, budget: float | None) -> Threat:
+    threat = Threat() if path is None else Threat.load(path)
+    try:
+        return threat.replace(**{k: v for k, v in (("norm", norm), ("budget", budget)) if v is not None})
+    except InputError as error:
+        raise InputError(f"--{error}") from None
+
+
+def run_audit(
+    model_name: str,
+    source: Source,
+    threat: Threat,
+    output: Output,
+    *,
+    trust_pickle: bool = False,
+    classes: list[str] | None = None,
+    **settings: Any,
+) -> Exit:
+    """`settings` go to `sapper.audit`."""
+    if output.fail_under is not None and not 0 <= output.fail_under <= 1:
+        raise InputError(
+            f"--fail-under: expected an accuracy from 0 to 1, such as 0.9, got {output.fail_under:g}"
+        )
+    if output.folder is not None:
+        check_folder(output.folder, [Path(model_name), source.path, *output.spared])
+    if settings.get("time_limit") == math.inf:
+        settings["time_limit"] = None
+    with aside(), _as_options():
+        model = load_model(model_name, trust_pickle)
+        with opened(source) as (sheet, label):
+            rows = prepare(sheet, label, model, threat, classes, source.decimal)
+            sheet.columns.clear()  # the text of a large file outweighs its numbers
+            with progress_bar("Auditing") as progress:
+                result = audit(
+                    model, rows.X, rows.y, rows.threat, classes=rows.classes, progress=progress, **settings
+                )
+        if output.folder is not None:
+            result.save(output.folder)
+    tell(*sheet.notes)
+    return _present(result, output)
+
+
+@contextmanager
+def _as_options() -> Iterator[None]:
+    """Name the command's options where an error names the function's arguments."""
+    try:
+        yield
+    except InputError as error:
+        argument, colon, rest = str(error).partition(":")
+        message = _OPTIONS.get(argument, argument) + colon + rest
+        raise InputError(re.sub(r" with classes$", " with --classes", message)) from None
+
+
+def check_folder(folder: Path, inputs: Sequence[Path] = ()) -> None:
+    """Refuse a folder that cannot be written to, or where a result would replace an input. It is not made yet."""
+    try:
+        nearest = next(
+            path for path in (folder, *folder.absolute().parents) if path.exists() or path.is_symlink()
+        )
+        tempfile.TemporaryFile(dir=nearest).close()
+        for target in (folder / name for name in store.FILES):
+            if target.is_dir():
+                raise InputError(f"--out: {target} is a folder, and a file of that name has to be written")
+            if target.exists() and any(path.exists() and path.samefile(target) for path in inputs):
+                raise InputError(
+                    f"--out: the results would overwrite the input {target}; choose another folder"
+                )
+    except OSError as error:
+        raise InputError(f"--out: cannot write to {folder} ({error.strerror})") from None
+
+
+def _present(result: AuditResult, output: Output) -> Exit:
+    summary, (status, gate) = result.summary(), _gate(result, output.fail_under)
+    plan = result.explain().splitlines() if output.explain else []
+    if output.as_json:
+        decision = {"gate": {"fail_under": output.fail_under, "outcome": _GATES[status]}} if gate else {}
+        show(*json.dumps(summary | decision, indent=2, allow_nan=False).splitlines())
+        tell(*plan)
+        return status
+    report = [] if output.folder is None else [f"Report: {output.folder / store.REPORT}"]
+    say(summary["verdict"])
+    for paragraph in (_counts(result), _findings(result), summary["cautions"], plan or result.notes, gate):
+        say(*[""] * bool(paragraph), *paragraph)
+    show(*[""] * bool(report), *report)
+    return status
+
+
+def _gate(result: AuditResult, needed: float | None) -> tuple[Exit, list[str]]:
+    if needed is None:
+        return Exit.DONE, []
+    proved, at_most = result.robust_accuracy()
+    if proved >= needed:
+        status, why = Exit.DONE, f"robust accuracy is at least {proved:.2%}"
+    elif at_most < needed:
+        status, why = Exit.GATE_FAILED, f"robust accuracy is at most {at_most:.2%}"
+    else:
+        status, why = Exit.GATE_UNDECIDED, f"robust accuracy is between {proved:.2%} and {at_most:.2%}"
+    return status, [f"Gate {_GATES[status]}: {why}, and {needed:.2%} is required."]
+
+
+def _counts(result: AuditResult) -> list[str]:
+    meanings = {
+        "misclassified": "wrong already",
+        "evaded": "evaded, each by an example checked on the model",
+        "certified": "proved safe "
+        + ("at any cost" if result.threat.budget is None else "within the budget"),
+        "unknown": "neither evaded nor proved safe",
+        "skipped": "outside the threat, and not attacked",
+    }
+    total = f"{len(result.status):,}"
+    lines = [f"  {n:>{len(total)},} {meanings[status]}" for status, n in result.counts.items() if n]
+    return [f"Audited in {result.seconds:.1f} s. Rows: {total}", *lines]
+
+
+def _findings(result: AuditResult) -> list[str]:
+    lines, counts = [], result.counts
+    if counts["evaded"]:
+        used = result.changes(evasions.sample(result, cells=2**17))
+        shares = used["feature"].value_counts().head(3) / used["row"].nunique()
+        lines.append(f"Changed most often: {', '.join(f'{name} ({s:.0%})' for name, s in shares.items())}.")
+    if counts["evaded"] and result.threat.budget is None:
+        exact = np.count_nonzero(result.exact & (result.status == "evaded"))
+        lines.append(f"Examples proved to be the cheapest: {exact:,} of {counts['evaded']:,}.")
+    if counts["unknown"]:
+        reasons, tally = np.unique(result.reason[result.status == "unknown"], return_counts=True)
+        lines.append(f"The main reason for the unknown rows: {reasons[tally.argmax()]}.")
+    return lines
