@@ -1,0 +1,80 @@
+"""Coordinate greedy: the attack for any model that can predict."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from sapper._types import Array
+from sapper.attacks.query.ascent import ascend
+from sapper.attacks.query.search import Front, QueryAttack, Search, require_count
+from sapper.attacks.query.shrink import FINE, shrink
+from sapper.attacks.query.start import ZOOMS, far_points, find_start
+from sapper.attacks.query.swap import refit, swap
+
+_SCATTERED = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class CoordinateGreedy(QueryAttack):
+    """Search for the cheapest evasion by trying other values for one feature at a time.
+
+    After Vorobeychik and Kantarcioglu, "Adversarial Machine Learning" (2018), section 4.3.1. Their search takes
+    one feature per step. Here every feature is tried in one call, and the moves are combined in order of gain
+    per cost. Each evasion is then shrunk: features are put back, bisected, and swapped for others. With labels
+    alone, or on a plateau of the scores, the search starts from one of the user's rows or from a far point.
+
+    It finds a local optimum and proves nothing. With the scores of a linear model and continuous features,
+    that is the least cost.
+
+    Attributes:
+        patience: A row is left after this many rounds in a row that save less than half a percent.
+    """
+
+    effort: int = 20_000
+    patience: int = 4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_count("patience", self.patience)
+
+    def attack(self, search: Search, rows: Array) -> None:
+        upper, reserve = search.batch.upper, np.minimum(search.left // 20, 200)
+        search.left -= reserve
+        first = Front(search, rows, witnessed=True)
+        find_start(first)
+        shrink(first)
+        centre, idle, todo = search.x.copy(), np.zeros(len(search.x), dtype=int), rows
+        while (todo := todo[search.live(todo) & (idle[todo] < self.patience)]).size:
+            before = upper[todo]
+            centre[todo] = _explore(search, todo, centre[todo], idle[todo])
+            swap(Front(search, todo, witnessed=True))
+            idle[todo] = np.where(upper[todo] < 0.995 * before, 0, idle[todo] + 1)
+        search.left += reserve
+        shrink(Front(search, rows, witnessed=True), tolerance=FINE)
+
+
+def _explore(search: Search, rows: Array, centre: Array, idle: Array) -> Array:
+    """Find and shrink a fresh evasion of each row. Returns where to look from next."""
+    front = Front(search, rows)
+    if search.has_scores:
+        centre = ascend(front, centre, np.take(ZOOMS[::2], idle, mode="wrap"))
+    _scatter(front)
+    find_start(front, nearest=False)
+    shrink(front)
+    found = np.isfinite(front.cost)[:, None]
+    best = np.where(search.rng.random(centre.shape) < 0.3, front.x, search.batch.witness[rows])
+    return np.where(found, np.where(idle[:, None] % 2 == 1, best, front.z), centre)
+
+
+def _scatter(front: Front) -> None:
+    """Try random points just below the cost to beat, since no slope leads to an island of evasions."""
+    search = front.search
+    target = np.minimum(0.99 * search.batch.upper[front.rows], search.limit)
+    count = np.where(np.isfinite(target), np.minimum(search.left[front.rows] // 8, _SCATTERED), 0)
+    lines = np.repeat(np.arange(len(target)), count.astype(int))
+
+    def build(part: slice) -> Array:
+        rows = front.rows[lines[part]]
+        return refit(search, rows, far_points(search, rows, 1.0), target[lines[part]])
+
+    front.ask_each(lines, build)

@@ -1,0 +1,61 @@
+"""Find a first evasion, however dear, from labels alone."""
+
+import numpy as np
+
+from sapper._types import Array
+from sapper.attacks.query.search import Front, Search, differs
+
+_EXAMPLES = 256
+_LOOKED_AT = 48
+#: How many extents a random point lies from its row, in the order in which they are tried.
+ZOOMS = (1.0, 0.5, 2.0, 1.0, 4.0, 0.1, 30.0, 1e3, 1e-3, 1e5, 1e7, 1e10, 1e13)
+
+
+def find_start(front: Front, *, nearest: bool = True) -> None:
+    """Give each empty line an evasion: one of the user's rows as far as the threat allows, or a far point.
+
+    The examples nearest to the row are tried first, or without `nearest`, some at random.
+    """
+    _from_examples(front, nearest)
+    for turn, zoom in enumerate(ZOOMS):
+        lines = np.repeat(front.empty(), 4 if turn == 0 else 16)
+        if not lines.size:
+            return
+        front.ask_each(lines, lambda part: far_points(front.search, front.rows[lines[part]], zoom))  # noqa: B023
+
+
+def far_points(search: Search, rows: Array, zoom: float) -> Array:
+    """Random points that move all features or only some, to the end of their reach or part of the way."""
+    rng, x = search.rng, search.x[rows]
+    down, up = search.reach(rows, np.full(len(rows), np.inf), zoom)
+    style = rng.random((3, len(rows), 1))
+    rises = rng.random(x.shape) < np.clip(1.4 * style[0] - 0.2, 0, 1)
+    move = np.where(rises, up, -down) * np.where(style[1] < 0.5, 1, rng.random(x.shape))
+    z = np.where(search.space.categorical, search.other_category(rows), x + move)
+    return search.space.snap(x, np.where(rng.random(x.shape) < np.maximum(2 * style[2], 0.1), z, x))
+
+
+def _from_examples(front: Front, nearest: bool) -> None:
+    search, lines = front.search, front.empty()
+    truth = search.batch.truth[front.rows[lines]]
+    most = int(np.clip(2**20 // search.space.size, 4, _EXAMPLES))
+    for value in np.unique(truth):
+        examples = search.batch.problem.examples(value, most)
+        if len(examples):
+            _try_examples(front, lines[truth == value], examples, nearest)
+
+
+def _try_examples(front: Front, lines: Array, examples: Array, nearest: bool) -> None:
+    search, space, x = front.search, front.search.space, front.x[lines]
+    examples = search.rng.permutation(examples)[: _EXAMPLES if nearest else _LOOKED_AT]
+    if nearest:
+        low, high = search.low[front.rows[lines]], search.high[front.rows[lines]]
+        costs = [space.cost(x, np.where(differs(x, one), np.clip(one, low, high), x)) for one in examples]
+        order = np.argsort(costs, axis=0, kind="stable")
+    else:
+        order = search.rng.random((len(examples), len(lines))).argsort(axis=0)
+    for first, last in ((0, 1), (1, 4), (4, 16), (16, _LOOKED_AT)):
+        place = np.flatnonzero(np.isinf(front.cost[lines]))
+        chosen = order[first:last, place].ravel()
+        own = np.resize(place, len(chosen))
+        front.ask_each(lines[own], lambda part: space.snap(x[own[part]], examples[chosen[part]]))  # noqa: B023
