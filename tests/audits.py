@@ -62,3 +62,23 @@ def bracketed(lower, upper, **threat):
         exact=lower == upper,
         reason=np.where(still_open, "the time limit was reached", "").astype(object),
     )
+
+
+def regression():
+    X = np.arange(1.0, 5)[:, None]
+    threat = sapper.Threat(deviation=3)
+    return sapper.audit(
+        lambda rows: 2 * rows[:, 0], X, 2 * X[:, 0], threat, methods=[Scripted(clear_first, 0)]
+    )
+
+
+EDGE_CASES = {
+    "all safe": lambda: bracketed([np.inf] * 2, [np.inf] * 2),
+    "all misclassified": lambda: bracketed([0, 0], [0, 0], budget=1),
+    "all unknown": lambda: bracketed([5e-324] * 2, [np.inf] * 2),
+    "budget 0": lambda: bracketed([1, 0], [np.inf, 0], budget=0),
+    "one row": lambda: audited(np.array([[2.0]]), bounds=(-np.inf, np.inf)),
+    "free evasion": lambda: audited(np.array([[2.0], [-1.0]]), weights=0),
+    "extreme costs": lambda: audited(np.array([[1e-300], [1e-35], [1.0], [1e150]])),
+    "regression": regression,
+}

@@ -85,7 +85,7 @@ def _figures(result: AuditResult, changes: pd.DataFrame) -> list[KeyFigure]:
     ]
     proved, at_most = result.robust_accuracy()
     scope = "at any cost" if budget is None else f"at a budget of {number(budget, 6)}"
-    ceiling = f"; at most {percent(at_most)} can be" if counts["unknown"] else ""
+    ceiling = f"; up to {percent(at_most)} may be" if counts["unknown"] else ""
     figures.append(KeyFigure("Proved safe", percent(proved), scope + ceiling, "certified"))
     if typical is None or budget is not None:
         detail = count(counts["evaded"], "working example")

@@ -14,7 +14,7 @@ from sapper.auditing import AuditResult
 from sapper.report.page import COLOURS
 from sapper.report.words import number
 
-_MOST_POINTS = 500
+_MOST_POINTS = 300
 _NORMS = {"l0": "L0", "l1": "L1", "l2": "L2", "linf": "L∞"}
 
 
@@ -95,7 +95,7 @@ def draw(result: AuditResult, ax: Axes, *, narrow: bool = False) -> Axes:
     ax.grid(axis="y", color=COLOURS["line"], lw=0.8)
     ax.set_axisbelow(True)
     spacing = {"handlelength": 1.4, "columnspacing": 1.2, "handletextpad": 0.5, "borderaxespad": 0.2}
-    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3 if narrow else 5, frameon=False, **spacing)
+    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2 if narrow else 5, frameon=False, **spacing)
     return ax
 
 
@@ -109,12 +109,13 @@ def svg(result: AuditResult, *, narrow: bool) -> str:
     }
     text = io.StringIO()
     with style.context(["default", settings]):
-        figure = Figure(figsize=(3.9, 3.3) if narrow else (9, 3.5), layout="constrained")
+        figure = Figure(figsize=(3.9, 3.5) if narrow else (9, 3.5), layout="constrained")
         draw(result, figure.subplots(), narrow=narrow)
         figure.savefig(text, format="svg", transparent=True)
     # A page needs no XML preamble or metadata, and two curves in one page must not share their groups' ids.
     drawing = re.sub(r"(?s)^.*?(?=<svg)|<metadata>.*?</metadata>|<style.*?</style>", "", text.getvalue())
-    return re.sub(r'<g id="[^"]*"', "<g", drawing)
+    drawing = re.sub(r'<g id="[^"]*"', "<g", drawing)
+    return re.sub(r"(?<=[ML] )(-?\d+\.\d\d)\d* (-?\d+\.\d\d)\d*", r"\1 \2", drawing)  # a hundredth of a point
 
 
 def _usable(costs: Array) -> Array:

@@ -74,7 +74,7 @@ def feature_uses(result: AuditResult, changes: pd.DataFrame, most: int = 12) -> 
         if swapped:
             targets = cells["after"].value_counts()
             direction = "swapped"
-            typical = f"{'to' if len(targets) == 1 else 'most often to'} {text(targets.index[0])}"
+            typical = f"{'to' if len(targets) == 1 else 'most often to'} “{text(targets.index[0])}”"
         else:
             direction = _direction(up, down)
             typical = f"by {number(change.abs().quantile(0.5, interpolation='lower'))}"

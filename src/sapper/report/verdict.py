@@ -81,22 +81,22 @@ def _vanishing_share(result: AuditResult) -> float:
 
 
 def _within_budget(result: AuditResult) -> str:
-    threat, counts = result.threat, result.counts
+    threat, counts, budget = result.threat, result.counts, result.threat.budget or 0
     proved, at_most = result.robust_accuracy()
-    rows = f"of the {count(int(result.attacked.sum()), 'row')} attacked"
-    if not counts["unknown"] and not proved:
-        outcome = f"none {rows} is safe"
-    elif not proved:
-        outcome = f"at most {percent(at_most)} {rows} are safe, and none is proved to be"
+    means = f"change up to {_features(budget)}" if _counts_features(threat) else f"spend {number(budget, 6)}"
+    who = f"an adversary who can {means}" + (f" and {_sight(threat)}" if _sight(threat) else "")
+    attacked = int(result.attacked.sum())
+    if attacked == 1:
+        subject = "The one row attacked is" + " not" * (not proved)
+    elif proved in (0, 1):
+        subject = f"{'Each' if proved else 'None'} of the {attacked:,} rows attacked is"
     else:
-        outcome = f"{percent(proved)} {rows} are {_proved(result)} safe"
-        outcome += f", and at most {percent(at_most)} can be" if counts["unknown"] else ""
-    budget = number(threat.budget or 0, 6)
-    means = f"change up to {_features(threat.budget or 0)}" if _counts_features(threat) else f"spend {budget}"
-    sight = f" and {_sight(threat)}" if _sight(threat) else ""
-    found = f"attacks broke {count(counts['evaded'], 'row')}" if counts["evaded"] else "attacks broke no row"
+        subject = f"{percent(proved)} of the {attacked:,} rows attacked are"
+    state = f"{_proved(result)} safe" if at_most else "safe"
+    ceiling = f", though up to {percent(at_most)} may be" if counts["unknown"] else ""
+    found = f"attacks broke {count(counts['evaded'], 'row') if counts['evaded'] else 'no row'}"
     return (
-        f"Against an adversary who can {means}{sight}, {outcome}. With no attack the model gets "
+        f"{subject} {state} against {who}{ceiling}. With no attack the model gets "
         f"{percent(result.clean_accuracy)} right{_tolerance(threat)}; {found}"
         + (f", and {_unknown(counts['unknown'])}." if counts["unknown"] else ".")
     )

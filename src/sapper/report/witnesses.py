@@ -10,6 +10,7 @@ from scipy import sparse
 from sapper.report import values
 
 PARQUET, NPZ = "witnesses.parquet", "witnesses.npz"
+_UNIFORM = ("string", "integer", "floating", "boolean")
 
 
 def write(rows: Any, folder: Path) -> dict[str, Any]:
@@ -20,7 +21,7 @@ def write(rows: Any, folder: Path) -> dict[str, Any]:
     if isinstance(rows, pd.DataFrame):
         return {"kind": "frame", **_write_frame(rows, folder / PARQUET)}
     if rows.dtype == object:
-        return {"kind": "objects", **_write_frame(pd.DataFrame(rows).infer_objects(), folder / PARQUET)}
+        return {"kind": "objects", **_write_frame(pd.DataFrame(rows, dtype=object), folder / PARQUET)}
     np.savez(folder / NPZ, adversarial=rows)
     return {"kind": "array"}
 
@@ -67,7 +68,8 @@ def _storable(column: pd.Series) -> tuple[pd.Series, dict[str, Any]]:
     """
     recipe: dict[str, Any] = {"dtype": str(column.dtype)}
     if isinstance(column.dtype, pd.SparseDtype):
-        return column.sparse.to_dense(), recipe
+        fill = values.dump(column.dtype.fill_value)
+        return column.sparse.to_dense(), {"dtype": str(column.dtype.subtype), "fill": fill}
     if isinstance(column.dtype, pd.CategoricalDtype):
         categories = column.cat.categories
         stand_ins: list[Any] = (
@@ -75,7 +77,7 @@ def _storable(column: pd.Series) -> tuple[pd.Series, dict[str, Any]]:
         )
         recipe |= {"categories": values.dump_index(categories), "ordered": bool(column.cat.ordered)}
         stored = column.cat.rename_categories(stand_ins)
-    elif column.dtype == object and pd.api.types.infer_dtype(column, skipna=False) != "string":
+    elif column.dtype == object and pd.api.types.infer_dtype(column, skipna=False) not in _UNIFORM:
         codes, distinct = values.factorize(column.to_numpy())
         stand_ins = spellings(distinct)
         for missing in [k for k, value in enumerate(distinct) if pd.isna(value) is True][:1]:
@@ -88,6 +90,8 @@ def _storable(column: pd.Series) -> tuple[pd.Series, dict[str, Any]]:
 
 
 def _restored(stored: pd.Series, recipe: dict[str, Any]) -> pd.Series:
+    if "fill" in recipe:
+        return stored.astype(pd.SparseDtype(recipe["dtype"], values.restore(recipe["fill"])))
     if "stand_ins" not in recipe:
         return stored if str(stored.dtype) == recipe["dtype"] else stored.astype(recipe["dtype"])
     places = {values.restore(stand_in): code for code, stand_in in enumerate(recipe["stand_ins"])}

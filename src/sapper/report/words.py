@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context, Decimal
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Literal
 
 _ROUNDING = {"nearest": ROUND_HALF_EVEN, "down": ROUND_FLOOR, "up": ROUND_CEILING}
@@ -42,7 +42,7 @@ def distinct(before: Any, after: Any) -> tuple[str, str]:
 
 def text(value: Any, most: int = 80) -> str:
     """A user's name, label or category: short, and with control characters spelled out."""
-    if isinstance(value, Real) and not isinstance(value, bool | int):
+    if isinstance(value, Real) and not isinstance(value, Integral):
         return number(float(value), 6)
     full = str(value)
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in full[:most])
