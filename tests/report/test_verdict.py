@@ -24,7 +24,13 @@ INF = np.inf
         ([1, 2, 9], [1, 2, 9], {}, ["all 3 rows", "cost of 2.", "proved to be the least"]),
         ([1.239], [2.341], {}, ["cost of 2.35", "Cheaper evasions may exist", "at least 1.23"]),
         ([5e-324, INF], [2, INF], {}, ["1 of the 2 rows", "may exist; 1 row is proved safe at any cost"]),
-        ([0, 0], [INF, INF], {}, ["No evasion was found", "2 rows stay unknown"]),
+        ([0, 0], [INF, INF], {}, ["No evasion was found", "no proof", "2 rows stay unknown"]),
+        (
+            [INF, 0],
+            [INF, 0],
+            {},
+            ["Every row that the model gets right, 1 of 2, is proved safe at any cost."],
+        ),
         ([0, 0], [0, 0], {}, ["both rows wrong before any attack"]),
         (
             [0],

@@ -70,6 +70,7 @@ def dump_index(index: pd.Index) -> dict[str, Any]:
     if isinstance(index, pd.RangeIndex):
         return {"names": names, "range": [index.start, index.stop, index.step]}
     if isinstance(index, pd.MultiIndex):
+        index = index.set_names([None] * len(names))  # or a level named 0 would be taken for the first
         return {"names": names, "levels": [dump_index(index.get_level_values(k)) for k in range(len(names))]}
     if isinstance(index, pd.CategoricalIndex):
         categories = dump_index(index.categories)

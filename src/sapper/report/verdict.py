@@ -110,8 +110,12 @@ def _cheapest(result: AuditResult, right: int) -> str:
     rest = [f"{count(counts['certified'], 'row is', 'rows are')} {safe}"] * bool(counts["certified"])
     rest += [_unknown(counts["unknown"])] * bool(counts["unknown"])
     if typical is None:
+        if not counts["unknown"]:
+            return f"Every row {scope}, {right:,} of {result.attacked.sum():,}, is {safe}."
         how = f" by an adversary who {_sight(threat)}" if _sight(threat) else ""
-        first = f"No evasion was found{how} for the {count(right, 'row')} {scope}."
+        first = (
+            f"No evasion was found{how} for the {count(right, 'row')} {scope}, but that alone is no proof."
+        )
     else:
         first = f"{who} can evade {_some(counts['evaded'], right)} {scope}, {_price(threat, typical)}."
         rest.insert(0, _floor(threat, typical))

@@ -67,14 +67,13 @@ def _storable(column: pd.Series) -> tuple[pd.Series, dict[str, Any]]:
     So such a column is written as stand-ins, which are its own values wherever they can be.
     """
     recipe: dict[str, Any] = {"dtype": str(column.dtype)}
+    stand_ins: list[Any]
     if isinstance(column.dtype, pd.SparseDtype):
         fill = values.dump(column.dtype.fill_value)
         return column.sparse.to_dense(), {"dtype": str(column.dtype.subtype), "fill": fill}
     if isinstance(column.dtype, pd.CategoricalDtype):
         categories = column.cat.categories
-        stand_ins: list[Any] = (
-            categories.tolist() if categories.dtype.kind in "iuf" else spellings(list(categories))
-        )
+        stand_ins = categories.tolist() if categories.dtype.kind in "iuf" else spellings(list(categories))
         recipe |= {"categories": values.dump_index(categories), "ordered": bool(column.cat.ordered)}
         stored = column.cat.rename_categories(stand_ins)
     elif column.dtype == object and pd.api.types.infer_dtype(column, skipna=False) not in _UNIFORM:
