@@ -17,7 +17,11 @@ _STATUSES = {
     "evaded": "evaded",
     "misclassified": "wrong without any attack",
 }
-_PROOFS = {"exact": "exact", "solver": "within a solver's tolerance", "statistical": "statistical"}
+_PROOFS = {
+    "exact": "by exact reasoning",
+    "solver": "within a solver's tolerance",
+    "statistical": "with statistical confidence",
+}
 _REMEDIES = {
     "the time limit was reached": "Raise time_limit.",
     "the query limit was reached": "Allow more queries, or white-box access.",

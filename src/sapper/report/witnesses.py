@@ -67,7 +67,7 @@ def _storable(column: pd.Series) -> tuple[pd.Series, dict[str, Any]]:
     So such a column is written as stand-ins, which are its own values wherever they can be.
     """
     recipe: dict[str, Any] = {"dtype": str(column.dtype)}
-    stand_ins: list[Any]
+    stand_ins: Any
     if isinstance(column.dtype, pd.SparseDtype):
         fill = values.dump(column.dtype.fill_value)
         return column.sparse.to_dense(), {"dtype": str(column.dtype.subtype), "fill": fill}
