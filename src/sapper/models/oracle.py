@@ -199,7 +199,7 @@ def _recognise(oracle: Oracle, space: Space, labels: list[Any]) -> tuple[Output,
         answer = np.asarray(oracle.run(oracle.call, space.codec.decode(x)))
     except Exception as error:
         raise InputError(f"model: it cannot predict these rows ({first_line(error)})") from error
-    count = answer[0].size if answer.ndim else 1
+    count = np.size(answer[0]) if answer.ndim else 1
     if count == 1 and answer.dtype.kind != "f":
         return "labels", 0
     if count == 1:  # a few logits can look like probabilities or labels, so ask further afield too
