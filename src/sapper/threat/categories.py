@@ -47,7 +47,10 @@ def find_categories(
     """
     setting = threat.categorical or {}
     if not isinstance(setting, Mapping):
-        setting = dict.fromkeys(setting if isinstance(setting, tuple) else (setting,))
+        keys = setting if isinstance(setting, tuple) else (setting,)
+        if any(isinstance(key, Mapping) for key in keys):
+            raise InputError("categorical: expected a list of columns, or each column with its categories")
+        setting = dict.fromkeys(keys)
     listed = {table.position(key, "categorical"): values for key, values in setting.items()}
     wanted = ~table.dtype_is(is_numeric)
     wanted[[*listed, *known]] = True

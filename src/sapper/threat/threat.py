@@ -83,6 +83,8 @@ class Threat:
                 value = _as_tuple(field.name, value)
                 if not value:
                     raise InputError(f"{field.name}: the list is empty; leave it out to mean every label")
+            elif field.name == "one_hot" and not isinstance(value, Mapping | tuple | None):
+                raise InputError(f"one_hot: expected a list of columns for each group, got {value!r}")
             elif field.name in ("norm", "access"):
                 value = _choice(field.name, value, NORMS if field.name == "norm" else ACCESS)
             object.__setattr__(self, field.name, value)
