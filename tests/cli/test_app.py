@@ -96,6 +96,8 @@ def test_an_npz_matrix_reaches_a_function_as_an_array(run):
             "rows.csv: line 5, column 'a': 0.7 is outside",
         ),
         (f"{AUDIT} --threat t.toml", {}, "t.toml"),
+        (f"{AUDIT} --threat t.toml", {"t_toml": ""}, "t.toml: the file is empty"),
+        (f"{AUDIT} --threat t.toml", {"t_toml": "categorical = [{a = 1}]"}, "categorical"),
         (AUDIT, {"rows_csv": "a,c,y\n1,0,spam\n"}, "rows.csv: the model needs column 'b'"),
         (AUDIT, {"rows_csv": "a,b,y\n1,0,eggs\n"}, "rows.csv: line 2: the model has no class 'eggs'"),
         (AUDIT, {"rows_csv": "a,b,y\n1,0,spam\n1,0,\n"}, "rows.csv: line 3 has no label"),

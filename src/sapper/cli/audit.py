@@ -37,6 +37,10 @@ class Output:
 
 def read_threat(path: Path | None, norm: str | None, budget: float | None) -> Threat:
     threat = Threat() if path is None else Threat.load(path)
+    if (
+        path is not None and path.is_file() and not path.stat().st_size
+    ):  # as a failed `sapper init >` leaves it
+        raise InputError(f"{path}: the file is empty")
     try:
         return threat.replace(**{k: v for k, v in (("norm", norm), ("budget", budget)) if v is not None})
     except InputError as error:

@@ -100,7 +100,7 @@ def prepare(
 
     table = Table(_container(sheet, columns))
     known = {list(columns)[j]: values for j, values in known_categories(model, table).items() if j >= 0}
-    listed = threat.categorical or ()
+    listed = _flat(threat.categorical)
     for name in columns:
         if name in known:
             columns[name] = _as_known(sheet, name, columns[name], known[name], parts.estimator)
