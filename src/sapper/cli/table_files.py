@@ -216,7 +216,7 @@ def _read_workbook(path: Path, label: str | None) -> Sheet:
 def _read_parquet(path: Path, label: str | None) -> Sheet:
     import pyarrow.parquet as pq
 
-    with pq.ParquetFile(path) as file:
+    with pq.ParquetFile(path, pre_buffer=False) as file:  # buffering holds the whole file a second time
         about = file.metadata
         _check_size(about.num_rows, about.num_columns)
         check_unpacked(sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups)))
