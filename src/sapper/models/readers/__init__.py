@@ -15,7 +15,7 @@ from sapper.models.encoder import Encoder
 _BY_LIBRARY = {
     "xgboost": ("xgboost",),
     "lightgbm": ("lightgbm",),
-    "sklearn": ("linear", "sklearn_trees"),
+    "sklearn": ("linear", "smooth", "sklearn_trees"),
 }
 
 
