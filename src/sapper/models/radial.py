@@ -89,7 +89,7 @@ class Radial(Smooth):
     def kernel_error(self, length: Array | float) -> Array:
         """The error of a kernel value, through its expanded square and the sum that it enters."""
         count, dimension = self.centres.shape
-        return 2 * EPS64 * ((dimension + 8) * np.square(length + self.radius) + count + 8)
+        return 2 * EPS64 * (count + dimension + 8) * np.square(1 + length + self.radius)
 
     @cached_property
     def radius(self) -> float:

@@ -1,0 +1,108 @@
+"""Turn linear bounds that hold on a ball into a proved cost, by a search on the ball's radius."""
+
+import time
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from sapper._types import Array
+from sapper.certify.ball import SAFE, Ball
+from sapper.problem.batch import Batch
+from sapper.problem.goal import Route
+from sapper.threat.compile import row_blocks
+from sapper.threat.space import EPS64, Space
+
+#: Given some rows' positions and a ball around them, pairs `(value, slopes)` for their margins. Each says
+#: that on the ball the user's own model keeps a margin, or a positive multiple of it, at most ``value + slopes @ change``.
+Bounds: TypeAlias = Callable[[Array, Ball], list[tuple[Array, Array]]]
+#: Prepares `Bounds`, given lifted rows and their margins, as ``sums @ scores + offset`` for each row.
+Relaxation: TypeAlias = Callable[[Array, Array, Array], Bounds]
+
+_ROUNDS = 12
+_NARROW = 1.03  # the search ends when the best radius is known to this factor
+
+
+def prove_by_relaxation(batch: Batch, relax: Relaxation, cells: int) -> None:
+    """Raise the lower bounds of a batch's open rows. `relax` holds about `cells` numbers per row and margin."""
+    problem, rows = batch.problem, batch.open_rows()
+    assert problem.core is not None
+    started, seconds = time.perf_counter(), batch.seconds_left(rows)
+    rows = rows[seconds > 0]
+    if not rows.size:
+        return
+    routes = problem.goal.routes(problem.core.rule, batch.truth[rows])
+    for block in row_blocks(len(rows), cells * len(routes) * routes[0].plus.shape[1]):
+        part = rows[block]
+        with np.errstate(all="ignore"):  # an overflow ends in NaN or infinity, which proves nothing
+            search = _Search(
+                batch, part, [route.take(np.arange(len(rows))[block]) for route in routes], relax
+            )
+            batch.prove(part, search.run(started + seconds.sum() * block.stop / len(rows)))
+
+
+class _Search:
+    """If bounds that hold within radius `r` make an evasion cost `c`, none costs less than ``min(r, c)``.
+
+    A wider ball has looser bounds, so `c` falls as `r` grows, and the best radius lies between the two.
+    """
+
+    def __init__(self, batch: Batch, rows: Array, routes: list[Route], relax: Relaxation) -> None:
+        problem = batch.problem
+        assert problem.core is not None
+        self.limit = problem.limit
+        self.everything = Ball.around(problem.space, batch.x[rows])
+        self.lower, self.upper = batch.lower[rows], batch.upper[rows]
+        unit = np.eye(len(problem.core.bias))
+        sums = np.hstack([unit[route.plus] - unit[route.minus] for route in routes])
+        offset = np.hstack([route.offset + 4 * EPS64 * np.abs(route.offset) for route in routes])
+        self.bounds = relax(self.everything.lifted, sums, offset)
+        self.valid = np.column_stack([route.valid for route in routes])
+
+    def run(self, deadline: float) -> Array:
+        low, high = self.lower.copy(), self.upper.copy()
+        radius = np.minimum(high, self.limit * (1 + 1e-9))
+        todo = np.arange(len(low))
+        for _ in range(_ROUNDS):
+            if not todo.size or time.perf_counter() > deadline:
+                break
+            cost = self._cost(todo, radius[todo])
+            low[todo] = np.maximum(
+                low[todo], _next_cost(self.everything.space, np.minimum(radius[todo], cost))
+            )
+            high[todo] = np.minimum(high[todo], np.maximum(radius[todo], cost))
+            radius = self._between(low, high)
+            todo = np.flatnonzero((high > _NARROW * low) & (low <= self.limit))
+        return low
+
+    def _between(self, low: Array, high: Array) -> Array:
+        """The geometric middle of a bracket. An open end is taken to lie a fixed factor from the other."""
+        high = np.where(high < np.inf, high, np.maximum(16 * low, 1))
+        return np.sqrt(np.maximum(low, high / 16) * high)
+
+    def _cost(self, rows: Array, radius: Array) -> Array:
+        """The least cost at which the bounds let all margins of some route reach zero."""
+        ball = self.everything.take(rows, radius)
+        cost = np.max([ball.least_cost(slopes, -value) for value, slopes in self.bounds(rows, ball)], axis=0)
+        by_route = cost.reshape(len(rows), self.valid.shape[1], -1).max(axis=2)
+        return np.where(self.valid[rows], by_route, np.inf).min(axis=1)
+
+
+def _next_cost(space: Space, bound: Array) -> Array:
+    """Round a bound up to a cost that some change could have, where costs come in whole units."""
+    sizes = np.ones(space.size) if space.norm == "l0" else space.step
+    prices = np.concatenate([space.price_down[space.falls], space.price_up[space.rises]])
+    units = np.unique(
+        np.concatenate([sizes[space.falls], sizes[space.rises]])[prices > 0] * prices[prices > 0]
+    )
+    if not units.size or units[0] == 0:
+        return bound
+    if space.norm == "linf":
+        return np.fmax(bound, (np.ceil(bound[:, None] / units / SAFE) * units).min(axis=1) / SAFE)
+    order = 2 if space.norm == "l2" else 1
+    ratios = (units / units[0]) ** order * np.arange(1, 101)[:, None]
+    whole = (np.abs(ratios - np.rint(ratios)) <= 1e-13 * ratios).all(axis=1)
+    if not whole.any():
+        return bound
+    unit = units[0] ** order / (whole.argmax() + 1)
+    return np.fmax(bound, (np.ceil(bound**order / unit / SAFE) * unit) ** (1 / order) / SAFE)
