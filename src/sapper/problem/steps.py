@@ -93,7 +93,7 @@ class _Knapsack:
 
         coded = np.flatnonzero(space.categorical)
         codes = np.empty((2, len(x), len(coded)))
-        for c, j in enumerate(coded):
+        for c, j in enumerate(coded.tolist()):
             codes[:, :, c], slope[:, :, j] = self._best_categories(j, low[:, j], high[:, j])
         room[:, :, coded], curve[:, coded] = slope[:, :, coded] > 0, 0
 
