@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -23,9 +24,10 @@ from sapper.problem.batch import Batch
 from sapper.problem.problem import Problem
 from sapper.problem.steps import cheapest_move
 from sapper.threat.compile import row_blocks
+from sapper.threat.space import Space
 
 #: The heats of the race: steps to take, then how many of a row's runners go on, and how far behind they may be.
-_HEATS = ((1, 8, np.inf), (4, 4, 2.0), (6, 3, 1.2), (12, 2, 1.05))
+_HEATS = ((1, 8, np.inf), (4, 4, 2.0), (6, 3, 1.3), (12, 2, 0.995), (24, 1, 0.9), (24, 0, 1.0))
 _EXAMPLES = 32
 _RANDOM_STARTS = 32
 _OVERSHOOTS = np.array([1 + 1e-6, 1.002, 1.02, 1.2, 2.0])
@@ -86,7 +88,7 @@ def _nearest_examples(hunt: Hunt) -> tuple[Array, Array]:
     nearest = np.argsort(np.where(wanted, cost, np.inf), axis=1)[:, :2]
     rows, place = np.nonzero(np.take_along_axis(wanted, nearest, axis=1))
     z = examples[nearest[rows, place]]
-    z = hunt.boundary(rows, space.snap(hunt.x[rows], z), 4)
+    z = hunt.boundary(rows, partial(hunt.along, rows, space.snap(hunt.x[rows], z)), 4)
     hunt.consider(rows, z)
     return rows, z
 
@@ -106,7 +108,9 @@ def _random_starts(hunt: Hunt, rows: Array, rng: np.random.Generator) -> tuple[A
         best = np.flatnonzero(rank_within(each, -aims.margin(z)) < 4)
         found.append((each[best], z[best]))
     each, z = (np.concatenate(parts) for parts in zip(*found))
-    return hunt.aims.take(hunt.aims.likeliest(each, hunt.scores(z))), hunt.boundary(each, z, 6)
+    return hunt.aims.take(hunt.aims.likeliest(each, hunt.scores(z))), hunt.boundary(
+        each, partial(hunt.along, each, z), 6
+    )
 
 
 def _race(hunt: Hunt, aims: Aims, starts: Array, movable: Array | bool = True) -> tuple[Aims, Array]:
@@ -118,29 +122,40 @@ def _race(hunt: Hunt, aims: Aims, starts: Array, movable: Array | bool = True) -
             moves, norm="l1", price_down=moves.price_down / length, price_up=moves.price_up / length
         )
     base = np.where(movable & ~space.categorical, x, starts)
-    state = Approach.at(moves, np.nan_to_num(starts - base))
+    state = Approach(*(part.copy() for part in Approach.at(moves, np.nan_to_num(starts - base))))
     stride = moves.cost(np.where(space.mutable & ~space.categorical, length, 0)[None] / 8)
-    done, limit = 0, hunt.problem.limit
+    fixed, running, done = space.cost(x, base), np.arange(len(x)), 0
     for steps, most, behind in _HEATS:
-        margin = _margin_from(aims, base)
+        margin, own = _margin_from(aims.take(running), base[running]), moves.take(running)
+        part, before = Approach(*(whole[running] for whole in state)), state.estimate[running]
         for k in range(done, done + steps):
             if not hunt.late:
-                state = approach(margin, moves, state, min(1, 2.5 / (k + 1)), stride)
+                part = approach(margin, own, part, max(min(1, 2.5 / (k + 1)), 0.08), stride)
         done += steps
-        fixed = space.cost(hunt.x[aims.row], base)
-        promise = state.estimate + fixed if space.norm == "l0" else space.total(np.c_[state.estimate, fixed])
-        promise, leading = np.nan_to_num(promise, nan=np.inf, posinf=np.inf), np.full(len(hunt.x), np.inf)
+        for whole, values in zip(state, part):
+            whole[running] = values
+        promise, leading = _joined(space, state.estimate, fixed), np.full(len(hunt.x), np.inf)
         np.minimum.at(leading, aims.row, promise)
-        going = (rank_within(aims.row, promise) < most) & ~(promise > behind * leading[aims.row])
-        last = done == sum(heat[0] for heat in _HEATS)
-        _settle(hunt, aims.row, base, state, going if last else (promise <= limit) & (limit < np.inf))
-        which = np.flatnonzero(going & (hunt.open[aims.row] | last))
-        aims, base, moves = aims.take(which), base[which], moves.take(which)
-        state = Approach(*(part[which] for part in state))
-        if not which.size:
+        if hunt.problem.limit < np.inf:
+            _settle(hunt, aims.row, base, state, promise <= hunt.problem.limit)
+        # A runner is judged by where it stands, or by where it will be if it keeps its speed.
+        rows, speed = aims.row[running], np.fmax(part.estimate / before, 0.7)
+        hope = _joined(space, np.minimum(part.estimate * speed**2, own.cost(part.delta)), fixed[running])
+        still = own.cost(part.delta - part.best) <= 1e-3 * np.where(np.isinf(part.estimate), 0, part.estimate)
+        going = ~still & hunt.open[rows] & (hope <= behind * leading[rows])
+        rank = rank_within(2 * rows + np.isinf(part.estimate), np.where(going, hope, np.inf))
+        running = running[going & (rank < most)]  # those yet to reach the boundary compete among themselves
+        if not running.size:
             break
+    arrived, best = np.isfinite(promise), rank_within(aims.row, promise) < 2
+    _settle(hunt, aims.row, base, state, best & arrived)
     hunt.tighten(np.unique(aims.row), 16 if space.continuous else 10)
-    return aims, base + np.where(np.isfinite(state.estimate)[:, None], state.best, state.delta)
+    return aims.take(np.flatnonzero(best)), (base + np.where(arrived[:, None], state.best, state.delta))[best]
+
+
+def _joined(space: Space, cost: Array, other: Array) -> Array:
+    """The cost of two changes to different features."""
+    return {"l2": np.hypot, "linf": np.maximum}.get(space.norm, np.add)(cost, other)
 
 
 def _margin_from(aims: Aims, base: Array) -> Objective:
@@ -149,7 +164,7 @@ def _margin_from(aims: Aims, base: Array) -> Objective:
 
 def _settle(hunt: Hunt, rows: Array, base: Array, state: Approach, chosen: Array) -> None:
     """Turn some changes that lie about on the boundary into evasions."""
-    safe = np.flatnonzero(np.isfinite(state.safe_cost) & chosen)
+    safe = np.flatnonzero(np.isfinite(state.safe_cost) & (state.safe_cost < hunt.cost[rows]))
     hunt.consider(rows[safe], base[safe] + state.safe[safe])
     for overshoot in _OVERSHOOTS:
         todo = np.flatnonzero(chosen & hunt.open[rows])

@@ -11,6 +11,7 @@ from sapper.threat.space import Space
 
 _UNDONE = 4  # how many changed features are tried undone
 _MOVES = 8  # how many moves are tried from each of the resulting points
+_PROGRESS = 0.1  # a climb ends once a round gains less than this share of the margin that is still missing
 _FAR = 64  # an open bound counts as this many spans away
 
 
@@ -53,7 +54,9 @@ def _step(hunt: Hunt, aims: Aims, z: Array, margin: Array) -> tuple[Array, Array
     evades = hunt.evades(rows, scores)
     hunt.keep(rows[evades], points[evades], cost[evades])
     found = aims.route.take(owner).margins(scores).min(axis=1)
-    best = np.flatnonzero((rank_within(owner, -found) == 0) & (found > margin[owner] + 1e-3 * np.abs(found)))
+    best = np.flatnonzero(
+        (rank_within(owner, -found) == 0) & (found > margin[owner] + _PROGRESS * np.abs(found))
+    )
     z, margin = z.copy(), np.full(len(z), np.nan)
     z[owner[best]], margin[owner[best]] = points[best], found[best]
     return z, margin

@@ -1,11 +1,12 @@
 """The cheapest evasions found so far, by the core's account."""
 
 import time
+from collections.abc import Callable
 
 import numpy as np
 
 from sapper._types import Array
-from sapper.attacks.gradient_aims import Aims, rank_within
+from sapper.attacks.gradient_aims import Aims, rank_within, within
 from sapper.models.smooth import Smooth
 from sapper.problem.batch import CLOSED, Batch
 from sapper.problem.repair import repair
@@ -80,24 +81,31 @@ class Hunt:
         x = self.x[rows]
         return np.where(self.space.categorical, z, x + np.reshape(share, (-1, 1)) * (z - x))
 
-    def boundary(self, rows: Array, z: Array, halvings: int, *, valid: bool = False) -> Array:
-        """Bisect the way from the rows to points that evade. With `valid`, only valid points count."""
+    def boundary(self, rows: Array, way: Callable[[Array], Array], halvings: int) -> Array:
+        """Bisect a way, which gives a point per row for a share of it, and which evades at its end."""
         low, high = np.zeros(len(rows)), np.ones(len(rows))
         for _ in range(halvings):
             if self.late or not rows.size:
                 break
             middle = (low + high) / 2
-            points = self.along(rows, z, middle)
-            evades = self.evades(rows, self.scores(self.valid(rows, points)[0] if valid else points))
+            evades = self.evades(rows, self.scores(way(middle)))
             low, high = np.where(evades, low, middle), np.where(evades, middle, high)
-        return self.along(rows, z, high)
+        return way(high)
 
     def tighten(self, rows: Array, halvings: int) -> None:
         """Move these rows' best points back towards them, as far as they evade."""
-        rows = rows[self.open[rows] & np.isfinite(self.cost[rows])]
-        if self.space.norm != "l0":
-            valid = bool(self.problem.rules) or not self.space.continuous
-            self.consider(rows, self.boundary(rows, self.best[rows], halvings, valid=valid))
+        space, rows = self.space, rows[self.open[rows] & np.isfinite(self.cost[rows])]
+        x, z, cost = self.x[rows], self.best[rows], self.cost[rows]
+
+        def way(share: Array) -> Array:
+            if space.continuous and not self.problem.rules:
+                return self.along(rows, z, share)
+            # Under L-infinity only the dearest features have to give way, and a step back can lose much.
+            points = within(space, x, z, share * cost) if space.norm == "linf" else self.along(rows, z, share)
+            return self.valid(rows, points)[0]
+
+        if space.norm != "l0" and rows.size:
+            self.consider(rows, self.boundary(rows, way, halvings))
 
     def offer(self) -> None:
         """Put the best points before the referee. Where the model rounds otherwise, go a little further."""

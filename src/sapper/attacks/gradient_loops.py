@@ -19,7 +19,8 @@ class Approach(NamedTuple):
 
     Attributes:
         delta: The current change.
-        best, estimate: The change that promises the lowest cost once put exactly on the boundary, and that cost.
+        best, estimate: The change that promises the lowest cost once put exactly on the boundary, and that cost,
+            which is infinite until a change has come near the boundary.
         safe, safe_cost: The cheapest change seen whose margin is above 0, and its cost; infinite without one.
     """
 
@@ -52,22 +53,18 @@ def approach(margin: Objective, moves: Moves, state: Approach, pace: float, stri
     near = (ratio > 0.5) & (ratio < 2)
     scaled = _boxed(moves, delta * xp.where(near, ratio, 1.0)[:, None])
 
-    target, price = cheapest_step(moves, gradient, need)
+    target = cheapest_step(moves, gradient, need)[0]
     length = moves.cost(target)
     target = target * xp.where(length > 3 * cost + stride, (3 * cost + stride) / length, 1.0)[:, None]
-    retreat = (value > 0) & (ratio <= 0.5) | (value > 0) & (gained <= 0)  # deep inside, the slope misleads
+    retreat = (value > 0) & ~near  # deep inside, the slope misleads
     moved = xp.where(retreat[:, None], 0.6 * delta, scaled + pace * (target - scaled))
 
-    estimate = xp.where(near, cost * (ratio + xp.abs(ratio - 1) / 2), xp.where(cost > 0, math.inf, 2 * price))
+    estimate = xp.where(near, cost * (ratio + xp.abs(ratio - 1) / 2), math.inf)
     estimate = xp.where(value > 0, xp.minimum(estimate, cost), estimate)
     better, safer = estimate < state.estimate, (value > 0) & (cost < state.safe_cost)
     return Approach(
         xp.where(xp.isfinite(moved), moved, delta),
-        xp.where(
-            better[:, None],
-            xp.where(near[:, None], scaled, xp.where(cost[:, None] > 0, delta, target)),
-            state.best,
-        ),
+        xp.where(better[:, None], scaled, state.best),
         xp.where(better, estimate, state.estimate),
         xp.where(safer[:, None], delta, state.safe),
         xp.where(safer, cost, state.safe_cost),

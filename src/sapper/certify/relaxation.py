@@ -13,8 +13,8 @@ from sapper.problem.goal import Route
 from sapper.threat.compile import row_blocks
 from sapper.threat.space import EPS64, Space
 
-#: Given some rows' positions and a ball around them, pairs `(value, slopes)` for their margins. Each says
-#: that on the ball the user's own model keeps a margin, or a positive multiple of it, at most ``value + slopes @ change``.
+#: Given some rows' positions and a ball around them, pairs `(value, slopes)` for their margins. Each says that
+#: on the ball the user's own model keeps a margin, or a positive multiple of it, at most ``value + slopes @ change``.
 Bounds: TypeAlias = Callable[[Array, Ball], list[tuple[Array, Array]]]
 #: Prepares `Bounds`, given lifted rows and their margins, as ``sums @ scores + offset`` for each row.
 Relaxation: TypeAlias = Callable[[Array, Array, Array], Bounds]
