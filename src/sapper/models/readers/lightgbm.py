@@ -58,7 +58,10 @@ def categories(estimator: Any, typed: list[int]) -> dict[int, list[Any]]:
     if not booster.pandas_categorical:
         return known
     # The stored lists are in the order of the frame's category columns, without their positions.
-    columns = typed if len(typed) == len(booster.pandas_categorical) else sorted({*typed, *known})
+    text = booster.model_to_string(num_iteration=1)
+    declared = text.partition("\n[categorical_feature: ")[2].partition("]")[0]
+    coded = {*typed, *known, *(int(k) for k in declared.split(",") if k.isdigit())}  # `known` lacks constants
+    columns = typed if len(typed) == len(booster.pandas_categorical) else sorted(coded)
     return known | dict(zip(columns, booster.pandas_categorical))
 
 
