@@ -1,5 +1,7 @@
 """From a text file to the very predictions that the model gave on the frame it was fitted on."""
 
+from decimal import Decimal
+
 import lightgbm
 import numpy as np
 import pandas as pd
@@ -103,3 +105,28 @@ def test_a_spare_column_stays_when_the_threat_counts_positions(tmp_path):
     table.insert(0, "id", X.index)
     result, _ = audited(model, table, tmp_path / "rows.csv", sapper.Threat(immutable=[1]))
     assert result.adversarial.columns[1] == "net amount"
+
+
+def test_named_labels_are_not_guessed_for_a_model_that_could_have_had_them(tmp_path):
+    with pytest.raises(sapper.InputError, match="--classes: the model's classes are 0, 1"):
+        audited(one_hot_pipeline().fit(X, y), X.assign(y=NAMED), tmp_path / "rows.csv")
+
+
+def test_a_numeric_category_that_lightgbm_never_split_on_keeps_its_dtype(tmp_path):
+    table = X.assign(constant=pd.Categorical([5] * len(X)))
+    model = lightgbm.LGBMClassifier(n_estimators=5, verbose=-1).fit(table, y)
+    result, _ = audited(model.booster_, table.assign(y=y), tmp_path / "rows.csv")
+    assert np.array_equal(result.predicted, model.predict(table))
+
+
+def test_parquet_numbers_never_pass_for_categories(tmp_path):
+    model, path = LogisticRegression().fit([[0.1], [0.7]], [0, 1]), tmp_path / "rows.parquet"
+    pd.DataFrame({"a": [Decimal("0.1"), Decimal("0.7")]}).to_parquet(path)
+    with opened(Source(path)) as (sheet, _):
+        assert prepare(sheet, None, model, sapper.Threat(), None, None).X["a"].tolist() == [0.1, 0.7]
+    pd.DataFrame({"a": ["0.1", "0.7"]}).to_parquet(path)
+    with (
+        pytest.raises(sapper.InputError, match=r"'a' holds numbers .* as text"),
+        opened(Source(path)) as (sheet, _),
+    ):
+        prepare(sheet, None, model, sapper.Threat(), None, None)

@@ -120,8 +120,13 @@ def respelt(column: pd.Series, spell: Callable[[Any], Any]) -> pd.Series:
 
 def stray_text(sheet: Sheet, columns: Mapping[str, pd.Series], name: str) -> str | None:
     """The message for a column that was read as text though most of it looks like numbers."""
-    if isinstance(sheet.columns[name], pd.Series) or is_numeric(columns[name].dtype):
+    column = columns[name]
+    if is_numeric(column.dtype) or isinstance(column.dtype, pd.CategoricalDtype):
         return None
+    if isinstance(sheet.columns[name], pd.Series):
+        first = column.dropna().iloc[:1000].astype(str)
+        numbers = len(first) and pd.to_numeric(first, errors="coerce").notna().all()
+        return f"X: column {name!r} holds numbers that are stored as text" if numbers else None
     cells = _nulled(sheet.columns[name])
     if pc.mean(pc.match_substring_regex(cells, _NUMBER_LIKE)).as_py() < 0.5:
         return None

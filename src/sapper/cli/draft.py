@@ -55,7 +55,8 @@ def draft_threat(source: Source) -> tuple[str, list[str]]:
         labels = None if label is None else columns.pop(label)
         for name, column in columns.items():
             if complaint := stray_text(sheet, columns, name):
-                if column.nunique() > _FEW_VALUES and pd.to_numeric(column, errors="coerce").notna().any():
+                numeric = pd.to_numeric(column.dropna(), errors="coerce").notna()
+                if column.nunique() > _FEW_VALUES and numeric.any() and not numeric.all():
                     raise InputError(f"{complaint}; correct it, or use --ignore")
                 sheet.notes.append(f"Column {name!r} looks like numbers in places, and was read as text.")
         groups, doubtful = _one_hot_groups(columns)

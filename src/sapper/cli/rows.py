@@ -179,14 +179,17 @@ def _assumed_classes(estimator: Any, y: pd.Series, threat: Threat, notes: list[s
     """XGBoost and bare boosters number their classes, so named labels were encoded before training."""
     library = type(estimator).__module__.partition(".")[0]
     numbered = library == "xgboost" or (library == "lightgbm" and not hasattr(estimator, "classes_"))
-    labels = sorted(y.dropna().unique().tolist())
-    if not numbered or threat.deviation is not None or is_numeric(y.dtype):
+    if threat.deviation is not None or is_numeric(y.dtype):
         return None
-    if len(labels) != (count := getattr(estimator, "n_classes_", len(labels))):
+    labels, own = sorted(y.dropna().unique().tolist()), list(map(plain, getattr(estimator, "classes_", ())))
+    unnamed = own and not any(isinstance(name, str) or str(name) in labels for name in own)
+    if unnamed and not (numbered and len(own) == len(labels)):
         raise InputError(
-            f"--classes: the model numbers its {count} classes and the labels are {listing(labels)}; "
+            f"--classes: the model's classes are {listing(own)} and the labels are {listing(labels)}; "
             "name the classes in order"
         )
+    if not numbered or (own and not unnamed):
+        return None
     notes.append(
         f"The model's classes were taken to be {listing(labels)}, in that order; --classes sets another."
     )

@@ -220,8 +220,11 @@ def _read_parquet(path: Path, label: str | None) -> Sheet:
         about = file.metadata
         _check_size(about.num_rows, about.num_columns)
         check_unpacked(sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups)))
-        frame = file.read().to_pandas(split_blocks=True, self_destruct=True)
-    frame = frame.reset_index(drop=True)
+        stored = file.read()
+    for j, kind in enumerate(stored.schema):
+        if pa.types.is_decimal(kind.type):  # by way of text, since the direct cast is not exact
+            stored = stored.set_column(j, kind.name, stored[j].cast(pa.string()).cast(pa.float64()))
+    frame = stored.to_pandas(split_blocks=True, self_destruct=True).reset_index(drop=True)
     return Sheet(_by_name([str(name) for name in frame], (column for _, column in frame.items())))
 
 
