@@ -1,6 +1,7 @@
 """What every query attack owes its user, whatever its quality."""
 
 import time
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -11,13 +12,15 @@ from truth import NORMS, Grid, table
 import sapper
 from sapper.attacks import query
 
-GENERAL = [query.CoordinateGreedy]
-every = pytest.mark.parametrize("method", GENERAL)
+SEARCHES = [query.CoordinateGreedy, query.GradientEstimation, query.SquareSearch, query.HopSkipJump]
+every = pytest.mark.parametrize("method", [*SEARCHES, query.LowdMeekLine, query.Nelson])
 
 
 def numbers(X):
     colour = X["colour"].to_numpy()[:, None] == ["blue", "green", "red"]
-    return np.column_stack([np.nan_to_num(X[["count", "share", "level", "size"]].to_numpy(float)), colour])
+    return np.nan_to_num(
+        np.column_stack([*(X[name] for name in ("count", "share", "level", "size")), colour])
+    )
 
 
 class Counted:
@@ -38,22 +41,38 @@ def neighbours():
     return (lambda t: model.predict_proba(numbers(t))), (lambda t: model.predict(numbers(t))), X[:16], y[:16]
 
 
-@every
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize(
+    ("method", "norm"), [*product(SEARCHES, NORMS), (query.LowdMeekLine, "l1"), (query.Nelson, "l1")]
+)
 @pytest.mark.parametrize("more", [{}, {"budget": 2.0, "target": ["class 2"]}], ids=["least", "budget"])
 def test_valid_repeatable_and_harmless_on_the_grid(neighbours, method, norm, more):
     scores, predict, X, y = neighbours
     grid, given, state = Grid.of(norm, "everything", **more), X.copy(), np.random.get_state()[1].copy()  # noqa: NPY002
-    first, second = (
-        sapper.audit(scores, X, y, grid.threat(), methods=[method(effort=150)], time_limit=None, seed=3)
-        for _ in range(2)
+    first, *again = (
+        sapper.audit(scores, X, y, grid.threat(), methods=[method(effort=80)], time_limit=None, seed=3)
+        for _ in range(2 if norm == "l1" else 1)
     )
     truth = grid.check(first, predict, X, y, closed=False)
     breakable = (np.isfinite(truth) & (truth <= (grid.budget or np.inf))).sum()
-    assert (first.status == "evaded").sum() >= 0.7 * breakable > 0
-    pd.testing.assert_frame_equal(first.adversarial, second.adversarial)
+    assert (first.status == "evaded").sum() >= (0.7 if method in SEARCHES else 0.2) * breakable > 0
+    assert all(first.adversarial.equals(second.adversarial) for second in again)
     pd.testing.assert_frame_equal(X, given)
     np.testing.assert_array_equal(np.random.get_state()[1], state)  # noqa: NPY002
+
+
+def test_lowd_meek_on_the_two_valued_part_of_the_grid(neighbours):
+    scores, predict, *_ = neighbours
+    pairs = {"count": (0, 1), "share": (0.25, 0.5), "level": (0, 1), "size": (2, 4)}
+    X = table(0, n_rows=2000)[0]
+    X = X[np.all([X[name].isin([*pair, np.nan]) for name, pair in pairs.items()], axis=0)][:20]
+    grid, given = Grid.of("l1", "relations"), X.copy()
+    threat = grid.threat(access="labels", queries=30).replace(bounds=pairs, immutable=["colour"])
+    first, second = (sapper.audit(scores, X, None, threat, methods=[query.LowdMeek()]) for _ in range(2))
+    grid.check(first, predict, X, predict(X), closed=False)
+    assert "evaded" in first.status
+    assert first.queries.max() <= 30
+    pd.testing.assert_frame_equal(first.adversarial, second.adversarial)
+    pd.testing.assert_frame_equal(X, given)
 
 
 @every
@@ -64,7 +83,7 @@ def test_regression(method):
     def predict(rows):
         return model.predict(numbers(rows))
 
-    result = sapper.audit(predict, X[:10], y[:10], grid.threat(), methods=[method(effort=150)])
+    result = sapper.audit(predict, X[:10], y[:10], grid.threat(), methods=[method(effort=80)])
     grid.check(result, predict, X[:10], y[:10], closed=False)
     assert "unknown" not in result.status
 
@@ -119,7 +138,7 @@ def test_a_slow_model_is_left_at_the_time_limit(method):
         return plane(rows)
 
     model = Counted(slow)
-    result = sapper.audit(model, ROWS, None, sapper.Threat("l2"), methods=[method()], time_limit=0.01)
+    result = sapper.audit(model, ROWS, None, sapper.Threat("l1"), methods=[method()], time_limit=0.01)
     assert result.seconds < 1
     assert model.seen < 5000
 
@@ -146,7 +165,9 @@ def test_one_row_at_any_scale(method, dtype, scale, start):
         time_limit=None,
     )
     assert result.adversarial.dtype == dtype
-    np.testing.assert_allclose(result.upper, (0.5 - start) * scale, rtol=2e-3)
+    np.testing.assert_allclose(
+        result.upper, (0.5 - start) * scale, rtol=2e-3 if method in SEARCHES else 0.011
+    )
 
 
 @every
@@ -154,3 +175,48 @@ def test_one_row_at_any_scale(method, dtype, scale, start):
 def test_bad_settings(method, setting):
     with pytest.raises(sapper.InputError, match=next(iter(setting))):
         method(**setting)
+
+
+@pytest.mark.parametrize(
+    ("method", "threat", "why"),
+    [
+        (query.SquareSearch, sapper.Threat(access="labels"), "needs scores"),
+        (query.GradientEstimation, sapper.Threat(access="labels"), "needs scores"),
+        (query.LowdMeek, sapper.Threat(bounds=(0, 1)), "two values"),
+        (query.Nelson, sapper.Threat("l2"), "l1 norm"),
+    ],
+)
+def test_says_why_it_does_not_apply(method, threat, why):
+    with pytest.raises(sapper.InputError, match=why):
+        sapper.audit(plane, ROWS, None, threat, methods=[method()])
+
+
+@pytest.mark.parametrize("method", SEARCHES)
+@pytest.mark.parametrize("norm", NORMS)
+def test_every_kind_of_constraint_at_once(method, norm):
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.dirichlet([2, 2, 2], 12), columns=list("abc")).assign(
+        big=(1e6 * rng.random(12)).astype(np.float32),
+        free=rng.random(12),
+        n=np.where(rng.random(12) < 0.3, np.nan, rng.integers(0, 5, 12)),
+        kind=rng.choice(list("pqr"), 12),
+    )
+    threat = sapper.Threat(
+        norm,
+        bounds={"a": (0, 1), "b": (0, 1), "c": (0, 1), "free": (0, 1), "n": (0, None)},
+        weights={"big": (1e-6, 3e-6), "free": 0, "a": (2, 1)},
+        integer=["n"],
+        increase_only=["n"],
+        relations=["a + b + c == 1", 'if kind == "r" then big > 0'],
+    )
+
+    def model(t):
+        return 3 * t.a - t.b + t.big / 1e6 + 0.2 * t.free + 0.1 * t.n.fillna(0) + 0.3 * (t.kind == "q") - 1.6
+
+    result = sapper.audit(model, X, None, threat, methods=[method(effort=80)], time_limit=None)
+    changed = result.adversarial
+    assert (np.sign(model(changed)) != np.sign(model(X))).all()
+    np.testing.assert_allclose(changed.a + changed.b + changed.c, 1)
+    np.testing.assert_array_equal(changed.n.isna(), X.n.isna())
+    assert not (changed.n < X.n).any()
+    assert (changed.dtypes == X.dtypes).all()

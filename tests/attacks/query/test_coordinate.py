@@ -14,8 +14,8 @@ import sapper
 from sapper.attacks.query import CoordinateGreedy
 
 
-def audit(model, X, threat, y=None):
-    return sapper.audit(model, X, y, threat, methods=[CoordinateGreedy()], time_limit=None)
+def audit(model, X, threat, y=None, patience=4):
+    return sapper.audit(model, X, y, threat, methods=[CoordinateGreedy(patience=patience)], time_limit=None)
 
 
 def as_frame(*rows):
@@ -115,7 +115,7 @@ def test_near_the_nearest_leaf_of_a_tree(norm, access):
     order = {"l0": 0, "l1": 1, "l2": 2, "linf": np.inf}[norm]
     costs = np.array([np.linalg.norm(np.clip(X, *box) - X, order, axis=1) for box in boxes.values()])
     rival = tree.value[list(boxes), 0].argmax(axis=1)[:, None] != model.predict(X)
-    ratio = audit(model.predict_proba, X, sapper.Threat(norm, bounds=(0, 1), access=access)).upper
+    ratio = audit(model.predict_proba, X, sapper.Threat(norm, bounds=(0, 1), access=access), patience=8).upper
     ratio /= np.where(rival, costs, np.inf).min(axis=0)
     assert ratio.min() > 0.999
     assert (ratio < 1.01).mean() >= 0.9
@@ -137,6 +137,6 @@ MEMBERS = [("linear", LogisticRegression()), ("tree", DecisionTreeClassifier(max
 def test_ordinary_opaque_models(estimator, norm):
     X, y = table(3, n_rows=100)
     model, X, y, grid = pipeline(estimator).fit(X, y), X[:20], y[:20], Grid.of(norm, "everything")
-    result = audit(model, X, grid.threat(), y)
+    result = audit(model, X, grid.threat(), y, patience=1)
     truth = grid.check(result, model.predict, X, y, closed=False)
     assert np.isclose(result.upper[result.status != "misclassified"], truth).mean() >= 0.85

@@ -8,7 +8,8 @@ from sapper._types import Array
 from sapper.attacks.query.search import Front, Search, differs
 from sapper.attacks.query.shrink import ROUGH, bisect
 
-_LEVELS = 3
+#: Ranges of distances, as shares of a feature's reach. The last finds thresholds in heavy-tailed columns.
+_LEVELS = ((0.7, 0.2), (0.2, 0.04), (0.04, 1e-5))
 _MOST_OPTIONS = 2048
 _STOPS = 12
 
@@ -22,8 +23,8 @@ def options(search: Search, rows: Array, centre: Array, zoom: Array | float) -> 
     space, rng, x = search.space, search.rng, search.x[rows]
     down, up = search.reach(rows, np.minimum(search.batch.upper[rows], search.limit), zoom)
     values = [x, x - down, x + up]
-    for level in range(_LEVELS - 1):
-        share = 0.7 * 0.25 ** (level + rng.random(x.shape))
+    for longest, shortest in _LEVELS:
+        share = longest * (shortest / longest) ** rng.random(x.shape)
         values += [np.maximum(centre - share * np.maximum(down, centre - x), x - down)]
         values += [np.minimum(centre + share * np.maximum(up, x - centre), x + up)]
     stack = np.array(values)
@@ -47,10 +48,10 @@ def options(search: Search, rows: Array, centre: Array, zoom: Array | float) -> 
 def ascend(front: Front, centre: Array, zoom: Array) -> Array:
     """Follow the cheapest way up, as measured around `centre`, to its first evasion.
 
-    Returns the point with the highest margin, for the lines that meet none.
+    Returns the point with the highest margin, of those on the way that undercut the witness or next to `centre`.
     """
     search, rows, lines = front.search, front.rows, np.arange(len(front.rows))
-    centre = search.legal(rows, centre)
+    centre, target = search.legal(rows, centre), 0.99 * search.batch.upper[rows]
     base = front.ask(lines, centre, scores=True).margin
     values, wanted = options(search, rows, centre, zoom)
     margins = front.vary(lines, centre, values, wanted, scores=True).margin
@@ -64,7 +65,8 @@ def ascend(front: Front, centre: Array, zoom: Array) -> Array:
     reply = front.ask_each(
         own, lambda part: search.space.snap(front.x[own[part]], way.at(own[part], t[part])), scores=True
     )
-    evades, heights = reply.evades.reshape(_STOPS, -1), reply.margin.reshape(_STOPS, -1)
+    heights = np.where(reply.cost < target[own], reply.margin, -np.inf).reshape(_STOPS, -1)
+    evades = reply.evades.reshape(_STOPS, -1)
     found = np.flatnonzero(evades.any(axis=0))
     first = evades[:, found].argmax(axis=0)
     bisect(front, found, lambda places, t: way.at(found[places], t), ROUGH, stops[first], stops[first + 1])
@@ -73,7 +75,9 @@ def ascend(front: Front, centre: Array, zoom: Array) -> Array:
         margins.swapaxes(0, 1).reshape(len(lines), -1).argmax(axis=1), centre.shape[1]
     )
     centre[lines, feature] = values[option, lines, feature]
-    higher = heights.max(axis=0) > margins[option, lines, feature]
+    higher = (heights.max(axis=0) > margins[option, lines, feature]) | (
+        search.space.cost(front.x, centre) >= target
+    )
     return np.where(higher[:, None], way.at(lines, stops[1 + heights.argmax(axis=0)]), centre)
 
 
@@ -132,7 +136,7 @@ def _frontier(costs: Array, gains: Array, *, concave: bool) -> tuple[Array, Arra
     With `concave`, only those on the upper hull. A slope of 0 marks the end.
     """
     order, slopes = [np.zeros((1, *costs.shape[1:]), dtype=np.intp)], []
-    for _ in range(_LEVELS + 1):
+    for _ in range(len(_LEVELS) + 1):
         extra, rise = (table - np.take_along_axis(table, order[-1], 0) for table in (costs, gains))
         slope = np.where((rise > 0) & (extra >= 0), rise / np.maximum(extra, 1e-100), 0)
         merit = slope if concave else np.where(slope > 0, -extra, -np.inf)

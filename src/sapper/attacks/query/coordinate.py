@@ -31,7 +31,7 @@ class CoordinateGreedy(QueryAttack):
     """
 
     effort: int = 20_000
-    patience: int = 4
+    patience: int = 8
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -61,13 +61,16 @@ def _explore(search: Search, rows: Array, centre: Array, idle: Array) -> Array:
     _scatter(front)
     find_start(front, nearest=False)
     shrink(front)
-    found = np.isfinite(front.cost)[:, None]
-    best = np.where(search.rng.random(centre.shape) < 0.3, front.x, search.batch.witness[rows])
-    return np.where(found, np.where(idle[:, None] % 2 == 1, best, front.z), centre)
+    # In turn: from the new evasion, from the witness without its dearest change, and on up the slope.
+    witness = search.batch.witness[rows]
+    costs = search.space.feature_costs(front.x, witness) * search.rng.random(witness.shape)
+    dropped = (costs == costs.max(axis=1, keepdims=True)) | (search.rng.random(witness.shape) < 0.2)
+    turn = np.where(np.isfinite(front.cost), idle % 4, 2)[:, None]
+    return np.select([turn == 0, turn == 1], [front.z, np.where(dropped, front.x, witness)], centre)
 
 
 def _scatter(front: Front) -> None:
-    """Try random points just below the cost to beat, since no slope leads to an island of evasions."""
+    """Try random points below the cost to beat, some far below, since no slope leads to an island of evasions."""
     search = front.search
     target = np.minimum(0.99 * search.batch.upper[front.rows], search.limit)
     count = np.where(np.isfinite(target), np.minimum(search.left[front.rows] // 8, _SCATTERED), 0)
@@ -75,6 +78,8 @@ def _scatter(front: Front) -> None:
 
     def build(part: slice) -> Array:
         rows = front.rows[lines[part]]
-        return refit(search, rows, far_points(search, rows, 1.0), target[lines[part]])
+        nearer = 1e-4 ** np.maximum(2 * search.rng.random(len(rows)) - 1, 0) if search.space.continuous else 1
+        share = 1 if search.space.norm == "l0" else nearer
+        return refit(search, rows, far_points(search, rows, 1.0), share * target[lines[part]])
 
     front.ask_each(lines, build)

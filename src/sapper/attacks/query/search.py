@@ -48,6 +48,19 @@ class QueryAttack:
         raise NotImplementedError
 
 
+@dataclass(frozen=True, kw_only=True)
+class ToleranceAttack(QueryAttack):
+    """A query attack that comes within a factor of ``1 + epsilon`` of the least cost, on the models it is meant for."""
+
+    effort: int = 100_000
+    epsilon: float = 0.01
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (is_number(self.epsilon) and 1e-9 <= self.epsilon <= 1):
+            raise InputError(f"epsilon: expected a number from 1e-9 to 1, got {self.epsilon!r}")
+
+
 def require_count(name: str, value: object) -> None:
     if not (is_number(value) and isinstance(value, Integral) and int(value) >= 1):
         raise InputError(f"{name}: expected a whole number that is 1 or more, got {value!r}")
@@ -82,13 +95,18 @@ class Search:
     """One method's turn at a batch. Rows are positions in the batch, and may repeat.
 
     Attributes:
+        limit: The budget; infinite without one.
         left: The queries that each row may still use.
         extent: Rows by features: a long but plausible move, for when neither bounds nor prices give one.
     """
 
     def __init__(self, batch: Batch, rng: np.random.Generator, share: float, effort: int) -> None:
         self.batch, self.rng, self.space, self.x = batch, rng, batch.problem.space, batch.x
-        self.limit, self.has_scores = batch.problem.limit, why_no_scores(batch.problem) is None
+        budget = batch.problem.threat.budget
+        self.limit, self.has_scores = (
+            np.inf if budget is None else budget,
+            why_no_scores(batch.problem) is None,
+        )
         left = batch.queries_left(np.arange(len(self.x)))
         self.left = np.where(np.isfinite(left), np.ceil(share * left), effort)
         self.deadline = time.perf_counter() + share * batch.seconds_left(batch.open_rows()).sum()
@@ -143,6 +161,15 @@ class Search:
     def mended(self, rows: Array, z: Array) -> Array:
         return repair(self.batch.problem.rules, self.x[rows], z)
 
+    def groups(self, rows: Array, size: int) -> Iterator[Array]:
+        """The rows, `size` at a time, each group with its own share of the time."""
+        deadline = self.deadline
+        for start in range(0, len(rows), size):
+            now = time.perf_counter()
+            self.deadline = now + (deadline - now) * min(size / (len(rows) - start), 1)
+            yield rows[start : start + size]
+        self.deadline = deadline
+
     def parts(self, count: int) -> Iterator[slice]:
         """Ranges of `count` points, each small enough for one call, until the time is up."""
         size = max(_CALL_CELLS // len(self.space.slot_feature), 8)
@@ -180,9 +207,10 @@ class Front:
         lines = np.arange(len(self.rows)) if lines is None else lines
         return lines[np.isfinite(self.cost[lines]) & self.search.live(self.rows[lines])]
 
-    def empty(self) -> Array:
-        """The lines that hold no evasion and may go on."""
-        return np.flatnonzero(np.isinf(self.cost) & self.search.live(self.rows))
+    def empty(self, lines: Array | None = None) -> Array:
+        """The lines, out of these, that hold no evasion and may go on."""
+        lines = np.arange(len(self.rows)) if lines is None else lines
+        return lines[np.isinf(self.cost[lines]) & self.search.live(self.rows[lines])]
 
     def ask(self, lines: Array, z: Array, *, scores: bool = False) -> Reply:
         """Ask about legal points. Of evasions that cost the same, a line keeps the last."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from sapper._types import Array
 from sapper.attacks.query.search import Front, Search, differs
+from sapper.threat.space import Space
 
 #: Points for some of the lines (positions among them), at places from 0 to 1 along each line's way.
 Path: TypeAlias = Callable[[Array, Array], Array]
@@ -34,9 +35,11 @@ def bisect(
     todo = np.arange(len(lines))
     inner, outer = (search.legal(rows, path(todo, end)) for end in (low, high))
     least, most = search.space.cost(x, inner), search.space.cost(x, outer)
+    idle = np.zeros(len(lines))  # halvings that led to no new point, as when several steps fall at once
     for _ in range(_MOST_HALVINGS):
         wide = (np.abs(most - least) > tolerance * most) & (high - low > tolerance / 16 * high)
-        todo = np.flatnonzero(wide & search.live(rows))
+        wide &= (idle < 6) | (low == 0)
+        todo = np.flatnonzero(wide & ~_adjacent(search.space, inner, outer) & search.live(rows))
         if not todo.size:
             break
         middle = (low[todo] + high[todo]) / 2
@@ -44,10 +47,19 @@ def bisect(
         evades = np.logical_not(differs(z, outer[todo]).any(axis=1))
         new = ~evades & differs(z, inner[todo]).any(axis=1)
         evades[new] = front.ask(lines[todo[new]], z[new]).evades
-        cost = search.space.cost(x[todo], z)
+        idle[todo], cost = np.where(new, 0, idle[todo] + 1), search.space.cost(x[todo], z)
         for side, place, point, price in ((evades, high, outer, most), (~evades, low, inner, least)):
             place[todo[side]], point[todo[side]], price[todo[side]] = middle[side], z[side], cost[side]
     return outer
+
+
+def _adjacent(space: Space, a: Array, b: Array) -> Array:
+    """Whether no point worth asking lies between two others, because they are one step apart."""
+    if space.continuous:
+        return np.zeros(len(a), dtype=bool)
+    apart = differs(a, b)
+    near = ~apart | space.categorical | (np.abs(a - b) < 1.5 * space.step)
+    return near.all(axis=1) & (apart.sum(axis=1) <= 1)
 
 
 def way_back(search: Search, rows: Array, z: Array) -> Path:

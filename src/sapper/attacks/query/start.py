@@ -11,20 +11,22 @@ _LOOKED_AT = 48
 ZOOMS = (1.0, 0.5, 2.0, 1.0, 4.0, 0.1, 30.0, 1e3, 1e-3, 1e5, 1e7, 1e10, 1e13)
 
 
-def find_start(front: Front, *, nearest: bool = True) -> None:
+def find_start(front: Front, lines: Array | None = None, *, nearest: bool = True) -> None:
     """Give each empty line an evasion: one of the user's rows as far as the threat allows, or a far point.
 
     The examples nearest to the row are tried first, or without `nearest`, some at random.
     """
-    _from_examples(front, nearest)
-    for turn, zoom in enumerate(ZOOMS):
-        lines = np.repeat(front.empty(), 4 if turn == 0 else 16)
-        if not lines.size:
-            return
-        front.ask_each(lines, lambda part: far_points(front.search, front.rows[lines[part]], zoom))  # noqa: B023
+    _from_examples(front, front.empty(lines), nearest)
+    for first, last, count in ((0, 1, 4), (1, 4, 8), (1, 7, 12), (7, len(ZOOMS), 12)):
+        _from_afar(front, front.empty(lines), np.repeat(ZOOMS[first:last], count))
 
 
-def far_points(search: Search, rows: Array, zoom: float) -> Array:
+def _from_afar(front: Front, lines: Array, zooms: Array) -> None:
+    own, zoom = np.tile(lines, len(zooms)), np.repeat(zooms, len(lines))
+    front.ask_each(own, lambda part: far_points(front.search, front.rows[own[part]], zoom[part]))
+
+
+def far_points(search: Search, rows: Array, zoom: Array | float) -> Array:
     """Random points that move all features or only some, to the end of their reach or part of the way."""
     rng, x = search.rng, search.x[rows]
     down, up = search.reach(rows, np.full(len(rows), np.inf), zoom)
@@ -35,8 +37,8 @@ def far_points(search: Search, rows: Array, zoom: float) -> Array:
     return search.space.snap(x, np.where(rng.random(x.shape) < np.maximum(2 * style[2], 0.1), z, x))
 
 
-def _from_examples(front: Front, nearest: bool) -> None:
-    search, lines = front.search, front.empty()
+def _from_examples(front: Front, lines: Array, nearest: bool) -> None:
+    search = front.search
     truth = search.batch.truth[front.rows[lines]]
     most = int(np.clip(2**20 // search.space.size, 4, _EXAMPLES))
     for value in np.unique(truth):
@@ -54,8 +56,12 @@ def _try_examples(front: Front, lines: Array, examples: Array, nearest: bool) ->
         order = np.argsort(costs, axis=0, kind="stable")
     else:
         order = search.rng.random((len(examples), len(lines))).argsort(axis=0)
-    for first, last in ((0, 1), (1, 4), (4, 16), (16, _LOOKED_AT)):
+    for first, last in ((0, 1), (1, 8), (8, _LOOKED_AT)):
         place = np.flatnonzero(np.isinf(front.cost[lines]))
-        chosen = order[first:last, place].ravel()
-        own = np.resize(place, len(chosen))
-        front.ask_each(lines[own], lambda part: space.snap(x[own[part]], examples[chosen[part]]))  # noqa: B023
+        _try_points(
+            front, np.tile(lines[place], len(order[first:last])), examples, order[first:last, place].ravel()
+        )
+
+
+def _try_points(front: Front, lines: Array, points: Array, chosen: Array) -> None:
+    front.ask_each(lines, lambda part: front.search.space.snap(front.x[lines[part]], points[chosen[part]]))
