@@ -1,1 +1,25 @@
-"""Methods that propose witnesses."""
+"""Methods that propose witnesses. Pass any of them to `sapper.audit` as ``methods=[...]``."""
+
+from sapper.attacks.biggio import Biggio
+from sapper.attacks.gradient import GradientSearch
+from sapper.attacks.query import (
+    CoordinateGreedy,
+    GradientEstimation,
+    HopSkipJump,
+    LowdMeek,
+    LowdMeekLine,
+    Nelson,
+    SquareSearch,
+)
+
+__all__ = [
+    "Biggio",
+    "CoordinateGreedy",
+    "GradientEstimation",
+    "GradientSearch",
+    "HopSkipJump",
+    "LowdMeek",
+    "LowdMeekLine",
+    "Nelson",
+    "SquareSearch",
+]

@@ -3,39 +3,70 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sapper import certify
+from sapper import attacks, certify, solvers
 from sapper.errors import InputError
+from sapper.models.forest import Forest
+from sapper.models.linear import Linear
 from sapper.problem.batch import Method
 from sapper.problem.problem import Problem
 
 
 @dataclass(frozen=True)
 class Step:
-    """A method that the planner considered. `skipped` says why it does not run, if it does not."""
+    """A method that the planner considered.
+
+    Attributes:
+        skipped: Why it does not run, if it does not.
+        proofs_only: It sees more of the model than the adversary may, so only its bounds count.
+    """
 
     method: Method
     skipped: str | None = None
+    proofs_only: bool = False
 
     @property
     def name(self) -> str:
         return type(self.method).__name__
 
 
-def _candidates() -> list[Method]:
-    return [
-        certify.SmallestMove(),
-    ]
-
-
 def plan(problem: Problem, methods: Sequence[Method] | None = None) -> list[Step]:
     """The default plan, or the user's own methods once each has agreed to the problem."""
-    if methods is None:
-        return [Step(method, method.unsupported(problem)) for method in _candidates()]
-    for method in methods:
-        if isinstance(method, type) or not hasattr(method, "unsupported"):
-            raise InputError(
-                f"methods: expected objects such as sapper.attacks.CoordinateGreedy(), got {method!r}"
-            )
-        if why := method.unsupported(problem):
-            raise InputError(f"methods: {type(method).__name__} does not apply here: {why}")
-    return [Step(method) for method in methods]
+    if methods is not None:
+        return [_requested(method, problem) for method in methods]
+    if problem.threat.access == "white-box":
+        return [Step(certify.SmallestMove()), *_white_box(problem)]
+    steps = [Step(certify.SmallestMove()), *(Step(m, m.unsupported(problem)) for m in _by_queries(problem))]
+    if problem.certify and problem.core is not None:
+        inside = [step for step in _white_box(problem.as_owner) if not step.skipped]
+        steps += [Step(step.method, proofs_only=True) for step in inside]
+    return steps
+
+
+def _white_box(problem: Problem) -> list[Step]:
+    solvable = "an exact solver applies" if isinstance(problem.core, Linear | Forest) else None
+    readable = "the model's insides can be read" if problem.core is not None else None
+    listed: list[tuple[Method, str | None]] = [
+        (solvers.LinearSolver(), None),
+        (solvers.TreeSolver(), None),
+        (solvers.Milp(), None),
+        (attacks.GradientSearch(), solvable),
+        (attacks.CoordinateGreedy(share=0.8), readable),
+        (certify.Crown(), None),
+        (certify.RadialBound(), None),
+        (solvers.Exhaustive(), solvable or (None if problem.certify else "certify is off")),
+    ]
+    return [Step(method, method.unsupported(problem) or needless) for method, needless in listed]
+
+
+def _by_queries(problem: Problem) -> list[Method]:
+    return [attacks.CoordinateGreedy()]
+
+
+def _requested(method: Method, problem: Problem) -> Step:
+    if isinstance(method, type) or not hasattr(method, "unsupported"):
+        raise InputError(
+            f"methods: expected objects such as sapper.attacks.CoordinateGreedy(), got {method!r}"
+        )
+    if why := method.unsupported(problem):
+        raise InputError(f"methods: {type(method).__name__} does not apply here: {why}")
+    return Step(method)

@@ -93,6 +93,18 @@ def _batch_size(problem: Problem, n_rows: int) -> int:
 
 def _run(problem: Problem, steps: list[Step], rows: Array, seed: list[int]) -> Findings:
     batch, rng = Batch(problem, rows), np.random.default_rng(seed)
+    _follow(batch, [step for step in steps if not step.proofs_only], rng)
+    if proofs := [step for step in steps if step.proofs_only and not step.skipped]:
+        inside = Batch(problem.as_owner, rows)
+        for name in ("lower", "upper", "witness", "proof", "proved_by", "spent"):
+            getattr(inside, name)[:] = getattr(batch, name)
+        _follow(inside, proofs, rng)
+        for name in ("lower", "rounding", "proof", "proved_by", "spent"):
+            getattr(batch, name)[:] = getattr(inside, name)
+    return Findings.of(batch)
+
+
+def _follow(batch: Batch, steps: list[Step], rng: np.random.Generator) -> None:
     for step in steps:
         open_rows = batch.open_rows()
         if step.skipped or not open_rows.size:
@@ -101,4 +113,3 @@ def _run(problem: Problem, steps: list[Step], rows: Array, seed: list[int]) -> F
         step.method.run(batch, rng)
         if batch.spent.sum() == before:
             batch.spent[open_rows] += (time.perf_counter() - started) / len(open_rows)
-    return Findings.of(batch)

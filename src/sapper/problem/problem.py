@@ -1,6 +1,6 @@
 """Model, threat and rows, checked and compiled once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -59,6 +59,11 @@ class Problem:
     def limit(self) -> float:
         """The highest cost that is within the budget; infinite without one."""
         return spending_limit(self.threat.budget)
+
+    @cached_property
+    def as_owner(self) -> "Problem":
+        """The problem with white-box access. Its lower bounds hold for any access; its witnesses do not."""
+        return replace(self, threat=self.threat.replace(access="white-box", queries=None))
 
     def examples(self, truth: Any, most: int) -> Array:
         """Up to `most` of the user's rows, as points, that the model predicts as a row with this truth wants."""

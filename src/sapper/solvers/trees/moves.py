@@ -46,7 +46,9 @@ def terrain_of(forest: Forest) -> Terrain:
 
 def starts_of(forest: Forest, x: Array) -> Starts:
     space = forest.space
-    values, anchor, low, high = (a.take(forest.features, axis=1) for a in (x, space.anchor(x), *space.limits(x)))
+    values, anchor, low, high = (
+        a.take(forest.features, axis=1) for a in (x, space.anchor(x), *space.limits(x))
+    )
     return Starts(values, forest.cells(x), anchor, low, high)
 
 
