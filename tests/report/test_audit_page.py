@@ -52,6 +52,12 @@ def test_edge_cases_read_cleanly(case):
     assert ("Before and after" in text) == bool(result.counts["evaded"])
 
 
+def test_a_regression_example_gives_the_true_value():
+    assert "Row 1 4 → 0 Cost 2, and a cheaper one may exist. The true value is 4" in visible(
+        page(EDGE_CASES["regression"]())
+    )
+
+
 def test_unknown_rows_are_explained():
     text = visible(page(bracketed([0, 1, 0, 2], [np.inf, 3, np.inf, 2])))
     assert "The time limit was reached. Raise time_limit. Rows 0, 1 and 2 2 1" in text

@@ -88,7 +88,7 @@ def _by_column(setting: Any, phrase: Callable[[Any], str], default: str = "") ->
     lines = [f"{_columns(keys, 4)[0]}: {value}" for value, keys in ranked[:_MOST_GROUPS]]
     if rest := sum(len(keys) for _, keys in ranked[_MOST_GROUPS:]):
         lines.append(f"… and other values for {count(rest, 'more column')}")
-    return lines + [f"Any column not listed: {default}"] * bool(default and lines)
+    return lines + [f"Columns for which none is set: {default}"] * bool(default and lines)
 
 
 def _price(entry: Any) -> str:
