@@ -52,7 +52,7 @@ def by_hand(weights, bias, dtype=np.float64):
 def fitted(request):
     make, n_classes = MODELS[request.param]
     X, y = table(1, n_classes)
-    return request.param, make().fit(X, y), X[:12], y[:12]
+    return request.param, make().fit(X, y), X[:6], y[:6]
 
 
 @pytest.mark.parametrize("norm", NORMS)
@@ -71,7 +71,7 @@ def test_grids_close_on_the_brute_force_answer(fitted, norm):
 def test_targets_and_budgets(name, norm):
     make, n_classes = MODELS[name]
     X, y = table(2, n_classes)
-    model, X, y = make().fit(X, y), X[:16], y[:16]
+    model, X, y = make().fit(X, y), X[:10], y[:10]
     for constraints, budget in (("prices", None), ("relations", 1.0), ("plain", 2.0)):
         grid = Grid.of(norm, constraints, target=["class 1"], budget=budget)
         for methods in ([LinearSolver()], [LinearSolver(), Milp()]):

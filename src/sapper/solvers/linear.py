@@ -16,6 +16,7 @@ from sapper.threat.space import EPS32, EPS64
 
 #: The attempts at a witness: whether to solve afresh, and how many rounding errors past the boundary to aim.
 _ATTEMPTS = ((False, 1 / 16), (False, 2.0), (True, 2.0), (True, 256.0))
+_NODES_PER_SECOND = 50_000  # a count, unlike a clock, gives the same results on every run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,7 @@ class LinearSolver:
     margins at once it is the greatest of their separate bounds; `Milp` closes the rows that this leaves open.
 
     Attributes:
-        nodes: The most branch-and-bound nodes per row and margin.
+        nodes: The most branch-and-bound nodes per row and margin. A short time limit lowers it.
     """
 
     nodes: int = 20_000
@@ -121,7 +122,7 @@ class _Sweep:
             curvature=terms.curvature,
             bonus=terms.bonus,
             budget=self.batch.problem.limit,
-            nodes=self.nodes if self.batch.problem.time_limit else 1,
+            nodes=int(min(self.nodes, 1 + self.batch.problem.time_limit * _NODES_PER_SECOND)),
         )
 
     def _may_complete(self, route: Route, z: Array) -> Array:

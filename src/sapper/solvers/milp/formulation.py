@@ -20,6 +20,7 @@ from sapper.threat.space import EPS32, Space
 DEAREST = 1e100
 _MOST_STEPS = 1e5  # beyond this, one step is lost in the solver's tolerances
 _FEW_STEPS = 12  # a square is exact at each of this many steps
+_FURTHEST = 1e6  # a horizon beyond this would leave the solver too few digits for ordinary moves
 _FIRST_KNOTS = 1.6 ** -np.arange(9.0)
 _NEARBY = 1 + np.array([0, -0.01, 0.01, -0.03, 0.03, -0.07, 0.07, -0.14, 0.14])
 
@@ -64,6 +65,8 @@ class Formulation:
 
     Attributes:
         room: Down and up by features: how far each can move within the cap.
+        endless: Down and up by features: the moves that the cap does not bound.
+        extent: A natural size for each feature's moves.
         useful: Down and up by features: the moves that can serve a purpose. Settle it before mentioning any.
         claims: By feature: flags, each with the exact range of values that it stands for.
         cautions: The rows that a witness should clear by some amount, with the flag that switches each on.
@@ -75,6 +78,9 @@ class Formulation:
         self.low, self.high = (end[0] for end in space.limits(x[None]))
         self.price = np.stack([space.price_down, space.price_up])
         self.room = self._affordable(np.fmax([x - self.low, self.high - x], 0))
+        self.endless = (self.price == 0) | (space.norm == "l0" or cap == np.inf)
+        spread = np.where(space.most > space.least, space.most - space.least, np.where(x != 0, np.abs(x), 1))
+        self.extent = np.fmax(spread, space.step)
         self.useful = np.zeros((2, space.size), dtype=bool)
         self.claims: dict[int, list[tuple[Sum, float, float]]] = defaultdict(list)
         self.cautions: list[tuple[int, Sum | None, float]] = []
@@ -106,16 +112,16 @@ class Formulation:
                 self._side(j, up) for up in (0, 1) if self.useful[up, j] and self.room[up, j] > 0
             ]
             self.charge(j, total(self._cost(side) for side in self.sides[j]))
+            if any(side.moved or side.escaped for side in self.sides[j]):
+                self._one_way(self.sides[j])
             self.check_time()
         return self.sides[j]
 
     def _side(self, j: int, up: int) -> Side:
         space, program, reach = self.space, self.program, float(self.room[up, j])
         step, endless = float(space.step[j]), False
-        if space.norm == "l0" or self.price[up, j] == 0 or self.cap == np.inf:
-            horizon = self.lessons.horizon * max(
-                space.most[j] - space.least[j] or abs(self.x[j]) or 1.0, step
-            )
+        if self.endless[up, j]:
+            horizon = self.lessons.horizon * float(self.extent[j])
             reach, endless = min(reach, horizon), reach > horizon
         if 0 < reach <= _MOST_STEPS * step:
             count = float(np.rint(reach / step))
@@ -129,6 +135,18 @@ class Formulation:
             side.escaped = program.flag()
             program.require(side.size - side.escaped * side.reach)
         return side
+
+    def _one_way(self, sides: list[Side]) -> None:
+        """Forbid going both down and up, for where the two would not just cancel."""
+        if len(sides) < 2:
+            return
+        down, up = sides
+        if down.moved and up.moved:
+            self.program.require(1 - down.moved - up.moved)
+        else:
+            rises = self.program.flag()
+            self.program.require(rises * up.reach - up.size)
+            self.program.require((1 - rises) * down.reach - down.size)
 
     def _cost(self, side: Side) -> Sum:
         price = float(self.price[int(side.sign > 0), side.feature])
@@ -231,10 +249,8 @@ class Formulation:
                 side.size - total(p * ((b - a) * side.reach) for p, (a, b) in zip(pieces, pairwise(knots)))
             )
             side.over = total(p * (b * b - a * a) for p, (a, b) in zip(pieces, pairwise(knots)))
-            if side.sign > 0 and len(self.sides[side.feature]) == 2:  # going both ways would gain twice
-                down, rises = self.sides[side.feature][0], program.flag()
-                program.require(side.size * -1, 1 - rises)
-                program.require(down.size * -1, rises)
+            if side.sign > 0:
+                self._one_way(self.sides[side.feature])
         return side.over
 
     def objective(self) -> tuple[Sum, int | None]:
@@ -284,7 +300,7 @@ class Formulation:
 
     def learn(self, values: Array) -> bool:
         """Note where this solution leans on an approximation. Returns whether it does."""
-        learnt = bool((values[self.escapes()] > 0.5).any()) and self.lessons.horizon < 1e9
+        learnt = bool((values[self.escapes()] > 0.5).any()) and self.lessons.horizon < _FURTHEST
         if learnt:
             self.lessons.horizon *= 256
         for side in (side for sides in self.sides.values() for side in sides):

@@ -19,7 +19,15 @@ _OPTIONS = {
     "mip_abs_gap": TOLERANCE * _WEIGHT,
     "mip_feasibility_tolerance": TOLERANCE,
     "small_matrix_value": _SMALLEST / 100,
+    # With presolve, HiGHS 1.16 calls a solution of a 40-variable forest optimal that costs 1.5 times the least.
+    "presolve": "off",
+    # The programs are small and come with a cap, so these take more time than they save.
+    "mip_detect_symmetry": False,
     "mip_heuristic_run_feasibility_jump": False,
+    "mip_heuristic_run_rens": False,
+    "mip_heuristic_run_rins": False,
+    "mip_heuristic_run_root_reduced_cost": False,
+    "mip_pscost_minreliable": 0,
 }
 
 
@@ -176,7 +184,10 @@ class Program:
             np.array(self._entries),
         )
         _checked(highs.passModel(*sizes, *form, *ranges, *matrix, whole.astype(np.int32)), "the program")
+        # HiGHS keeps a pool per calling thread, and refuses to run if other code has sized that differently.
+        highspy.Highs.resetGlobalScheduler(True)
         highs.run()
+        highspy.Highs.resetGlobalScheduler(True)
         return _outcome(highs, mixed=bool(whole.any()))
 
 

@@ -70,12 +70,29 @@ class Relations:
             live, waiting = live + found, [c for c in waiting if not any(c is other for other in found)]
             for inequality in (inequality for clause in found for inequality in clause):
                 form.useful[(inequality.weights > 0).astype(int), inequality.features] = True
+        for _ in range(min(len(live), 8) if form.endless.any() else 0):
+            for clause in live:
+                if len(possible := _possible(form, clause, -values)) == 1:
+                    _confine(form, possible[0], -values[possible[0].index])
         for clause in live:
-            _add_clause(form, clause, -values, errors)
+            _add_clause(form, _possible(form, clause, -values), -values, errors)
 
 
-def _add_clause(form: Formulation, clause: list[_Inequality], slacks: Array, errors: Array) -> None:
-    possible = [q for q in clause if not q.strict or slacks[q.index] + q.swing(form, 1) > 0]
+def _possible(form: Formulation, clause: list[_Inequality], slacks: Array) -> list[_Inequality]:
+    """A clause without the strict inequalities that can at best be equalities."""
+    return [q for q in clause if not q.strict or slacks[q.index] + q.swing(form, 1) > 0]
+
+
+def _confine(form: Formulation, inequality: _Inequality, slack: float) -> None:
+    """End the moves against an inequality well past where they must break it, so that they need not escape."""
+    numeric = inequality.slots < form.space.size
+    j, weights = inequality.features[numeric], inequality.weights[numeric]
+    furthest = 2 * max(slack + inequality.swing(form, 1), 0) / np.abs(weights) + form.extent[j]
+    against = (weights < 0).astype(int)
+    form.room[against, j] = np.minimum(form.room[against, j], furthest)
+
+
+def _add_clause(form: Formulation, possible: list[_Inequality], slacks: Array, errors: Array) -> None:
     options, cautions = [], []
     for inequality in possible:
         option, caution = _relaxed(form, inequality, slacks[inequality.index], errors[inequality.index])

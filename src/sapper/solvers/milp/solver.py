@@ -130,7 +130,7 @@ class _Search:
             float(np.nextafter(limit * (1 + _BEYOND), np.inf)) if limit < np.inf else upper * (1 - CLOSED / 5)
         )
         cap = ceiling if ceiling < 2 * lead.guess else lead.guess
-        cap = cap if cap < DEAREST else np.inf
+        cap = max(cap, 1 / DEAREST) if cap < DEAREST else np.inf
         form = Formulation(batch.problem.space, batch.x[self.i], cap, lead.lessons, self.deadline)
         form.useful |= lead.way.useful()
         if self.relations is not None:
