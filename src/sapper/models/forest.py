@@ -65,12 +65,13 @@ class Forest(Core):
         return left
 
     def scores(self, z: Array) -> Array:
-        return self._sum(z, self.values) + self.bias
+        from sapper.models.forest_kernels import sum_leaves
+
+        return sum_leaves(self.layout, self.cells(z), self.values) + self.bias
 
     def error(self, z: Array) -> Array:
-        if not self.value_error.any():
-            return np.broadcast_to(self.bias_error, (len(z), len(self.bias)))
-        return self._sum(z, self.value_error) + self.bias_error
+        worst = self.bias_error + len(self.roots) * self.value_error.max(axis=0)
+        return np.broadcast_to(worst, (len(z), len(worst)))
 
     def hard_points(self, x: Array) -> Array:
         """For each split, points that reach a node with it and lie just either side of it."""
@@ -120,8 +121,3 @@ class Forest(Core):
             stored, inward = sides.astype(np.float32), np.array([np.inf, -np.inf], dtype=np.float32)
         outside = np.column_stack([stored[:, 0] < sides[:, 0], stored[:, 1] > sides[:, 1]])
         return np.where(space.single[j, None], np.where(outside, np.nextafter(stored, inward), stored), sides)
-
-    def _sum(self, z: Array, values: Array) -> Array:
-        from sapper.models.forest_kernels import sum_leaves
-
-        return sum_leaves(self.layout, self.cells(z), values)

@@ -17,32 +17,24 @@ def sends_left(s: int, cell: int, first: int, n_cells: int, tables: Array, table
 
 
 @njit(cache=True, nogil=True)
-def find_leaves(layout: Any, cells: Array, leaves: Array) -> None:
-    """Fill in each tree's row of values for one point."""
-    roots, split, children, missing_left, owner, first_cell, tables, table_start = layout
-    n_cells = first_cell[-1]
-    for t in range(len(roots)):
-        node = roots[t]
-        while split[node] >= 0:
-            s = split[node]
-            f = owner[s]
-            if cells[f] < 0:
-                left = missing_left[node]
-            else:
-                left = sends_left(s, cells[f], first_cell[f], n_cells, tables, table_start)
-            node = children[node, 1 - left]
-        leaves[t] = children[node, 0]
-
-
-@njit(cache=True, nogil=True)
 def sum_leaves(layout: Any, cells: Array, values: Array) -> Array:
-    total = np.zeros((len(cells), values.shape[1]))
-    leaves = np.zeros(len(layout[0]), dtype=np.int32)
-    for i in range(len(cells)):
-        find_leaves(layout, cells[i], leaves)
-        for k in range(values.shape[1]):
-            for leaf in leaves:
-                total[i, k] += values[leaf, k]
+    """Add up, for each point, the rows of `values` at its leaves."""
+    roots, split, children, missing_left, owner, first_cell, tables, table_start = layout
+    total, n_cells = np.zeros((len(cells), values.shape[1])), first_cell[-1]
+    for block in range(0, len(cells), 512):  # a tree and a block of points fit in the cache together
+        for root in roots:
+            for i in range(block, min(block + 512, len(cells))):
+                node = np.uint32(root)
+                while split[node] >= 0:
+                    s = np.uint32(split[node])
+                    f = np.uint32(owner[s])
+                    cell = cells[i, f]
+                    left = missing_left[node] if cell < 0 else cell <= s
+                    if s >= n_cells and cell >= 0:
+                        left = sends_left(s, cell, first_cell[f], n_cells, tables, table_start)
+                    node = np.uint32(children[node, np.uint32(not left)])
+                for k in range(values.shape[1]):
+                    total[i, k] += values[children[node, 0], k]
     return total
 
 

@@ -20,7 +20,7 @@ class Tree:
         missing_left: Where NaN goes.
         value: What each leaf adds to the scores in `outputs`, as nodes by outputs.
         sets: For categorical splits, by node: the whole numbers that go left. All others go right.
-        banded: The nodes that treat the ensemble's `band` of values as missing.
+        banded: The nodes that treat the ensemble's `band` of values as missing. Default: all.
     """
 
     left: Array
@@ -31,7 +31,7 @@ class Tree:
     value: Array
     outputs: Sequence[int]
     sets: Mapping[int, Sequence[int]] = field(default_factory=dict)
-    banded: Array | bool = False
+    banded: Array | None = None
 
 
 def last_single(limit: Array, *, inclusive: bool) -> Array:
@@ -66,7 +66,7 @@ def fold_trees(
     starts = np.cumsum([0, *(len(tree.left) for tree in trees)])
 
     def joined(name: str) -> Array:
-        return np.concatenate([np.broadcast_to(getattr(tree, name), len(tree.left)) for tree in trees])
+        return np.concatenate([getattr(tree, name) for tree in trees])
 
     leaf = joined("left") < 0
     children = (
@@ -94,9 +94,11 @@ def fold_trees(
     distinct_sets = {members: i for i, members in enumerate(dict.fromkeys(map(tuple, sets.values())))}
     set_id = np.full(len(leaf), -1)
     set_id[list(sets)] = [distinct_sets[tuple(members)] for members in sets.values()]
-    banded = joined("banded") & (band is not None)
+    banded = [np.ones(len(tree.left), bool) if tree.banded is None else tree.banded for tree in trees]
     cut = np.where(set_id < 0, joined("cut"), 0)
-    described = np.column_stack([joined("column"), cut, joined("missing_left"), banded, set_id])
+    described = np.column_stack(
+        [joined("column"), cut, joined("missing_left"), np.concatenate(banded) & bool(band), set_id]
+    )
     tests, test_of_node = _unique_rows(described[inner])
     splits = _Splits(encoder, tests, list(distinct_sets), band or (0.0, 0.0))
 

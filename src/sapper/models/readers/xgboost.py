@@ -96,7 +96,7 @@ def _tree(nodes: dict[str, Any], weight: float, output: int) -> Tree:
     if int(nodes["tree_param"].get("num_deleted", 0)):  # pruned nodes stay in the arrays, unreachable
         left, column = np.where(column == 2**31 - 1, -1, left), np.where(column == 2**31 - 1, 0, column)
     cut = last_single(condition, inclusive=False)
-    return Tree(left, right, column, cut, missing_left, weight * value, outputs, sets, banded=True)
+    return Tree(left, right, column, cut, missing_left, weight * value, outputs, sets)
 
 
 def _sets(nodes: dict[str, Any]) -> dict[int, Any]:

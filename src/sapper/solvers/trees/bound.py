@@ -11,6 +11,7 @@ A feature's moves are laid out as *chains*: runs of entries, each crossing one m
 """
 
 import numpy as np
+from numba import int64
 
 from sapper._types import Array
 from sapper.solvers.trees.box import assign, is_left, restrict
@@ -44,7 +45,7 @@ def lay_chains(
     slot, slots, cost, chains = dual.slot, dual.slots, row.cost, dual.chains
     start, n_slots = levels.start[depth, 0], 0
     for n in range(levels.start[depth + 1, 0] - start):
-        s = np.int64(levels.nodes[0, start + n] >> 1)
+        s = int64(levels.nodes[0, start + n] >> 1)
         if slot[s] < 0:
             slot[s], slots[n_slots] = n_slots, s
             n_slots += 1
@@ -96,7 +97,7 @@ def _best_moves(dual: Dual, rate: float) -> tuple[float, float]:
             earned += gain[np.uint32(crosses[e])]
             profit = profits[e] = earned - rate * share[e]
             if profit > best and reaches[e] >= 0:
-                best, first, last = profit, begin[chain], np.int64(e) + 1
+                best, first, last = profit, begin[chain], int64(e) + 1
         if feature[chain + 1] != feature[chain] and best > 0:
             for crossing in range(first, last):
                 crossed[crosses[crossing]] = 1.0
@@ -180,7 +181,7 @@ def tighten(
             while n >= 0:
                 goes_far = best[far[n]] - far_price[n] > best[near[n]] - near_price[n]
                 dual.by_node[TAKEN + goes_far, n] = 1.0
-                n = np.int64(far[n] if goes_far else near[n]) - n_values
+                n = int64(far[n] if goes_far else near[n]) - n_values
         blend, memory = max(1.0 / done, 0.6), max(1.0 / done, 0.1)
         length = _turn(dual, near_price, far_price, blend)
         for i in range(dual.slots[-2]):
@@ -209,7 +210,7 @@ def discard_branches(n_values: int, best: Array, levels: Levels, dual: Dual, dep
         loss[levels.roots[t] - n_values] = 0.0
     for n in range(levels.start[depth + 1, 0] - start - 1, -1, -1):
         for side in range(2):
-            child = np.int64(levels.nodes[1 + side, start + n])
+            child = int64(levels.nodes[1 + side, start + n])
             lost = loss[n] + (best[n_values + n] - (best[child] - levels.prices[side, start + n]))
             if child >= n_values:
                 loss[child - n_values] = lost
@@ -238,7 +239,7 @@ def discard_moves(trees: Trees, row: Row, box: Box, dual: Dual, gap: float) -> N
                 e -= 1
                 profits[e] = -np.inf
             if e < end and tabled:
-                assign(box, 3 * len(row.home) + reaches[end - 1], np.int64(0))
+                assign(box, 3 * len(row.home) + reaches[end - 1], int64(0))
             elif e < end:
                 restrict(trees, row, box, dual.slots[dual.entries[0, e]], np.bool_(False))
         first, top = last + 1, 0.0

@@ -1,6 +1,7 @@
 """Narrow the box, undo that, and prune the forest to it."""
 
 import numpy as np
+from numba import int64
 
 from sapper._types import Array
 from sapper.models.forest_kernels import sends_left
@@ -58,7 +59,7 @@ def far_cell(trees: Trees, row: Row, cells: Array, s: int, f: int, left: bool) -
 @kernel
 def restrict(trees: Trees, row: Row, box: Box, s: int, to_far: bool) -> None:
     """Keep only the near or the far side of a live split."""
-    f = np.int64(trees.owner[s])
+    f = int64(trees.owner[s])
     left = is_left(trees, s, box.cells[3 * f + BASE])
     edge = s + 1 - left
     if to_far:
@@ -67,7 +68,7 @@ def restrict(trees: Trees, row: Row, box: Box, s: int, to_far: bool) -> None:
     if trees.first_tabled[f] < trees.first_tabled[f + 1]:
         for c in range(box.cells[3 * f + LOW], box.cells[3 * f + HIGH] + 1):
             if (is_left(trees, s, c) == left) == to_far:
-                assign(box, 3 * len(row.home) + c, np.int64(0))
+                assign(box, 3 * len(row.home) + c, int64(0))
     else:
         assign(box, 3 * f + (LOW if left == to_far else HIGH), edge)
 
@@ -95,10 +96,10 @@ def prune(
             while node >= n_values:  # go down the near side, noting each live split
                 at = source + node
                 visits += 1
-                s = np.int64(code[at] >> 1) if depth else np.int64(trees.split[at])
-                first = np.int64(near[at]) if depth else np.int64(trees.children[at, 0])
-                second = np.int64(far[at]) if depth else np.int64(trees.children[at, 1])
-                f = np.int64(owner[s])
+                s = int64(code[at] >> 1) if depth else int64(trees.split[at])
+                first = int64(near[at]) if depth else int64(trees.children[at, 0])
+                second = int64(far[at]) if depth else int64(trees.children[at, 1])
+                f = int64(owner[s])
                 base = cells[3 * f + BASE]
                 if base < 0:
                     node = first if trees.missing_left[at] else second

@@ -1,6 +1,7 @@
 """Find cheap evasions by moving one feature at a time, and keep the best. Points here are cells by feature."""
 
 import numpy as np
+from numba import int64
 
 from sapper._types import Array
 from sapper.solvers.trees.box import is_left
@@ -9,12 +10,10 @@ from sapper.solvers.trees.state import MAX_TIES, Found, Greedy, Row, Trees, kern
 
 @kernel(forceinline=True)
 def _child(trees: Trees, n: int, cell: int) -> int:
-    s = np.int64(trees.split[n])
+    s = int64(trees.split[n])
     if cell < 0:
-        return np.int64(trees.children[n, 1 - trees.missing_left[n]])
-    return np.int64(
-        trees.children[n, 1 - (cell <= s if s < trees.first_cell[-1] else is_left(trees, s, cell))]
-    )
+        return int64(trees.children[n, 1 - trees.missing_left[n]])
+    return int64(trees.children[n, 1 - (cell <= s if s < trees.first_cell[-1] else is_left(trees, s, cell))])
 
 
 @kernel
@@ -95,8 +94,8 @@ def _gains(trees: Trees, row: Row, greedy: Greedy, m: int) -> None:
             node, moved, low, high = pending[top, 0], pending[top, 1], pending[top, 2], pending[top, 3]
             while node >= n_values:
                 n = node - n_values
-                s = np.int64(trees.split[n])
-                f = np.int64(trees.owner[s])
+                s = int64(trees.split[n])
+                f = int64(trees.owner[s])
                 cell = low if f == moved else point[f]
                 node = _child(trees, n, cell)
                 first, last = (low, high) if f == moved else (span[f, 2], span[f, 3])
@@ -158,7 +157,7 @@ def _climb(trees: Trees, row: Row, found: Found, greedy: Greedy, budget: float, 
                     chosen, top = c, merit
         if chosen < 0:
             break
-        f = np.int64(trees.owner[chosen])
+        f = int64(trees.owner[chosen])
         before, point[f], evaded = point[f], chosen, lack <= 0
         lack -= gain[chosen]
         if len(row.need) > 1 or abs(lack) < 1e-6:
@@ -179,7 +178,7 @@ def improve(
     Under L-inf that means climbing within ever smaller radii. Otherwise, if `thorough`, it means taking back
     each changed feature in turn and making up for it with others.
     """
-    point, barred, shrink, failures = greedy.point, np.int64(-1), 0.2 if best == np.inf else 1.0, -1
+    point, barred, shrink, failures = greedy.point, int64(-1), 0.2 if best == np.inf else 1.0, -1
     while True:
         _climb(trees, row, found, greedy, budget, barred)
         if found.costs[0] < best:

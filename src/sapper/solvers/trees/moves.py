@@ -5,16 +5,18 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
+from sapper._jit import cached
 from sapper._types import Array
 from sapper.models.forest import Forest
 from sapper.threat.space import grid_point
 
-_grid_point = njit(cache=True, nogil=True)(grid_point)
+_grid_point = njit(grid_point)
 
 
 class Terrain(NamedTuple):
     """The cells, and what the space says of each local feature."""
 
+    counts_changes: bool
     first_cell: Array
     bottom: Array
     top: Array
@@ -24,7 +26,6 @@ class Terrain(NamedTuple):
     price_up: Array
     single: Array
     categorical: Array
-    counts_changes: bool
 
 
 class Starts(NamedTuple):
@@ -41,7 +42,7 @@ def terrain_of(forest: Forest) -> Terrain:
     space = forest.space
     settings = (space.step, space.scale, space.price_down, space.price_up, space.single, space.categorical)
     local = (setting[forest.features] for setting in settings)
-    return Terrain(forest.first_cell, forest.bottom, forest.top, *local, space.norm == "l0")  # type: ignore[call-arg]
+    return Terrain(space.norm == "l0", forest.first_cell, forest.bottom, forest.top, *local)
 
 
 def starts_of(forest: Forest, x: Array) -> Starts:
@@ -62,7 +63,7 @@ def cell_moves(forest: Forest, x: Array) -> tuple[Array, Array]:
     return cost, value
 
 
-@njit(cache=True, nogil=True)
+@cached("threat/space.py")
 def fill_moves(terrain: Terrain, starts: Starts, i: int, cost: Array, value: Array) -> None:
     """`cell_moves` for row `i`, written into `cost` and `value`."""
     first_cell, bottom, top = terrain.first_cell, terrain.bottom, terrain.top

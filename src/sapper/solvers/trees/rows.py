@@ -1,14 +1,12 @@
-"""The compiled loop over rows: set each one up, share out its time, and hand back what was found.
-
-numba's disk cache notices changes to this file only. After editing a module that it calls, touch this one.
-"""
+"""The compiled loop over rows: set each one up, share out its time, and hand back what was found."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
+from numba import int64
 
+from sapper._jit import cached
 from sapper._types import Array
 from sapper.solvers.trees.greedy import improve
 from sapper.solvers.trees.moves import Starts, Terrain, fill_moves
@@ -99,14 +97,14 @@ def _solve_row(
     row, found, n_routes = space.row, space.found, goals.n_routes[i]
     for f in range(len(row.home)):
         space.greedy.point[f] = row.home[f]
-    current = np.int64(0)
+    current = int64(0)
     _set_route(goals, row, i, current)
     improve(trees, row, found, space.greedy, orders.limit, np.inf, np.bool_(False))
     # First go for the whole answer. If time runs short, climb towards it from below instead.
     lower, budget, end = 0.0, orders.limit, started + orders.seconds[i]
     deadline = started + orders.seconds[i] * (_MAIN_SHARE if orders.certify else 1.0)
     while not (orders.first_will_do and found.costs[0] < orders.limit):
-        r, outcome = np.int64(0), FINISHED
+        r, outcome = int64(0), FINISHED
         while r < n_routes and outcome == FINISHED:
             if r != current:
                 _set_route(goals, row, i, r)
@@ -134,7 +132,7 @@ def _solve_row(
     return lower
 
 
-@njit(cache=True, nogil=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True)
+@cached("solvers/trees/*.py", "models/forest_kernels.py", "threat/space.py", _nrt=False)
 def solve_rows(
     trees: Trees,
     terrain: Terrain,
@@ -150,7 +148,7 @@ def solve_rows(
     """Solve rows from `first` on, until it is time to pause. Returns the next row and the number of candidates."""
     row, found, count = space.row, space.found, 0
     began = now = clock()
-    for i in range(np.int64(first), len(starts.x)):
+    for i in range(int64(first), len(starts.x)):
         if now > began + _PAUSE or count + MAX_TIES >= len(report.owner):
             return i, count
         fill_moves(terrain, starts, i, row.cost, value)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+from numba import int64
 
 from sapper.solvers.trees.bound import (
     OFTEN,
@@ -37,7 +38,7 @@ def _standing(n_values: int, row: Row, levels: Levels, depth: int) -> tuple[floa
         for t in range(levels.start[depth, 1], levels.start[depth + 1, 1]):
             node = levels.roots[t]
             while node >= n_values:
-                node = np.int64(levels.nodes[1, levels.start[depth, 0] + node - n_values])
+                node = int64(levels.nodes[1, levels.start[depth, 0] + node - n_values])
             total += row.hoped[m, node]
         if row.need[m, 0] - total > worst:
             worst, which = row.need[m, 0] - total, m
@@ -119,8 +120,8 @@ def search(
             return FINISHED
         else:
             depth, replaces = depth - 1, True
-            s, rate = np.int64(branch[depth, 0]), branch[depth, 2]
-            undo(box, np.int64(branch[depth, 1]))
+            s, rate = int64(branch[depth, 0]), branch[depth, 2]
+            undo(box, int64(branch[depth, 1]))
         if s >= 0:  # far side first
             restrict(trees, row, box, s, not replaces)
         depth += 1
