@@ -25,9 +25,8 @@ from sapper.problem.batch import Batch
 from sapper.problem.goal import Goal
 from sapper.problem.problem import Problem
 from sapper.problem.repair import repair
-from sapper.threat.compile import row_blocks
 from sapper.threat.space import Space
-from sapper.threat.table import Table
+from sapper.threat.table import Table, row_blocks
 from sapper.threat.threat import is_number, spending_limit
 
 _METRICS = {"rbf": "sqeuclidean", "laplacian": "cityblock"}

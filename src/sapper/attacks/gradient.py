@@ -23,8 +23,8 @@ from sapper.models.smooth import Smooth
 from sapper.problem.batch import Batch
 from sapper.problem.problem import Problem
 from sapper.problem.steps import cheapest_move
-from sapper.threat.compile import row_blocks
 from sapper.threat.space import Space
+from sapper.threat.table import row_blocks
 
 #: The heats of the race: steps to take, then how many of a row's runners go on, and how far behind they may be.
 _HEATS = ((1, 8, np.inf), (4, 4, 2.0), (6, 3, 1.3), (12, 2, 0.995), (24, 1, 0.9), (24, 0, 1.0))

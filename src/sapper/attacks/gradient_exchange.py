@@ -6,8 +6,8 @@ from sapper._types import Array
 from sapper.attacks.gradient_aims import Aims, numeric_moves, rank_within, span, within
 from sapper.attacks.gradient_hunt import Hunt
 from sapper.problem.projection import best_step
-from sapper.threat.compile import row_blocks
 from sapper.threat.space import Space
+from sapper.threat.table import row_blocks
 
 _UNDONE = 4  # how many changed features are tried undone
 _MOVES = 8  # how many moves are tried from each of the resulting points

@@ -10,7 +10,7 @@ from sapper.attacks.gradient_aims import Aims, rank_within, within
 from sapper.models.smooth import Smooth
 from sapper.problem.batch import CLOSED, Batch
 from sapper.problem.repair import repair
-from sapper.threat.compile import row_blocks
+from sapper.threat.table import row_blocks
 
 _OVERSHOOTS = 1 + np.logspace(-6, -1, 6)
 

@@ -1,7 +1,6 @@
 """Gather what the batches found into one result."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,23 +12,22 @@ from sapper.auditing.result import AuditResult, PlanEntry
 from sapper.errors import listing
 from sapper.problem.batch import Batch, Proof
 from sapper.problem.problem import Problem
-from sapper.threat.codec import Changes
-from sapper.threat.space import Space
+
+_EXTRA = "extra "
 
 
 @dataclass(frozen=True)
 class Findings:
-    """A finished batch, with its witnesses reduced to their changed cells."""
+    """A finished batch, with its witnesses as one `Domain.record`, which `assemble` takes away."""
 
     rows: Array
     columns: dict[str, Array]
-    changes: Changes
+    witnesses: list[Any]
 
     @classmethod
     def of(cls, batch: Batch) -> "Findings":
         problem = batch.problem
         kept = (batch.upper <= problem.limit) & np.isfinite(batch.upper)
-        row, feature = np.nonzero(kept[:, None] & (batch.witness != batch.x) & ~np.isnan(batch.x))
         columns = {
             "lower": batch.lower,
             "upper": np.where(kept, batch.upper, np.inf),
@@ -41,11 +39,10 @@ class Findings:
             "queries": batch.queries,
             "spent": batch.spent,
             "unruly": batch.unruly,
-        }
-        changes = Changes(
-            batch.rows[row].astype(np.int32), feature.astype(np.int32), batch.witness[row, feature]
+        } | {_EXTRA + name: values for name, values in batch.extras.items()}
+        return cls(
+            batch.rows, columns, [problem.domain.record(batch.rows[kept], batch.x[kept], batch.witness[kept])]
         )
-        return cls(batch.rows, columns, changes)
 
 
 def assemble(
@@ -57,7 +54,7 @@ def assemble(
     def gathered(name: str, default: Any, dtype: Any = None) -> Array:
         values = np.full(n_rows, default, dtype=dtype)
         for found in findings:
-            values[found.rows] = found.columns[name]
+            values[found.rows] = found.columns.get(name, values[found.rows])
         return values
 
     lower, upper = (gathered(end, np.where(attacked, 0.0, np.nan)) for end in ("lower", "upper"))
@@ -72,11 +69,12 @@ def assemble(
     reason = np.where(unsettled, _reasons(problem, gathered("spent", 0.0), queries, unruly), "").astype(
         object
     )
-    empty = Changes(np.zeros(0, np.int32), np.zeros(0, np.int32), np.zeros(0))
-    parts = [empty, *(found.changes for found in findings)]
-    changes = Changes(
-        *(np.concatenate([getattr(part, name) for part in parts]) for name in ("row", "feature", "value"))
-    )
+    domain, nobody = problem.domain, np.arange(0)
+    records = [found.witnesses.pop() for found in findings] or [
+        domain.record(nobody, *[domain.encode(nobody)] * 2)
+    ]
+    adversarial, describe_changes = domain.present(records)
+    extras = sorted({name for found in findings for name in found.columns if name.startswith(_EXTRA)})
     classes = problem.oracle.classes
     names = None if classes is None else pd.Series(classes).to_numpy()
     labels = (problem.truth, problem.predicted, gathered("outcome", problem.predicted))
@@ -98,13 +96,14 @@ def assemble(
         found_by=gathered("found_by", "", object),
         proved_by=gathered("proved_by", "", object),
         reason=reason,
-        adversarial=problem.space.codec.apply(changes),
+        adversarial=adversarial,
+        extras={name.removeprefix(_EXTRA): gathered(name, np.nan) for name in extras},
         plan=[PlanEntry(step.name, step.skipped) for step in steps],
         notes=_notes(problem, unruly),
         time_limit=problem.time_limit,
         seed=seed,
         seconds=seconds,
-        describe_changes=partial(_describe, problem.space, changes),
+        describe_changes=describe_changes,
     )
 
 
@@ -134,32 +133,3 @@ def _notes(problem: Problem, unruly: Array) -> list[str]:
             "relation, and their lower bounds assume none."
         )
     return notes
-
-
-def _describe(space: Space, changes: Changes, rows: Array) -> pd.DataFrame:
-    """The changed cells of some rows, in the user's terms. `rows` ascend."""
-    starts, ends = np.searchsorted(changes.row, [rows, rows + 1])
-    owner = np.repeat(np.arange(len(rows)), ends - starts)
-    cells = np.arange(len(owner)) + (starts - (np.cumsum(ends - starts) - (ends - starts)))[owner]
-    feature = changes.feature[cells]
-    x = space.codec.encode(rows) if rows.size else np.zeros((0, space.size))
-    z = x.copy()
-    z[owner, feature] = changes.value[cells]
-    before, after = x[owner, feature], z[owner, feature]
-    change = np.where(space.categorical[feature], np.nan, space.change(x, z)[owner, feature])
-    if space.codec.categories:
-        before, after = before.astype(object), after.astype(object)
-        for j, categories in space.codec.categories.items():
-            for codes in (before, after):
-                codes[feature == j] = np.array(categories.values, dtype=object)[
-                    codes[feature == j].astype(int)
-                ]
-    used, which = np.unique(feature, return_inverse=True)
-    names = np.array([str(space.names[j]) for j in used], dtype=object)[which]
-    columns = {
-        "row": rows[owner],
-        "feature": pd.Series(names, dtype=object),
-        "before": before,
-        "after": after,
-    }
-    return pd.DataFrame(columns | {"change": change, "cost": space.feature_costs(x, z)[owner, feature]})

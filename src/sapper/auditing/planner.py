@@ -67,6 +67,7 @@ def _requested(method: Method, problem: Problem) -> Step:
         raise InputError(
             f"methods: expected objects such as sapper.attacks.CoordinateGreedy(), got {method!r}"
         )
-    if why := method.unsupported(problem):
+    kind = getattr(method, "kind", "table")
+    if why := method.unsupported(problem) if kind == problem.domain.kind else f"it is for {kind} data":
         raise InputError(f"methods: {type(method).__name__} does not apply here: {why}")
     return Step(method)

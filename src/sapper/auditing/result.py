@@ -1,7 +1,8 @@
 """What an audit found."""
 
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from sapper._files import StrPath, write_text
 from sapper._types import Array
 from sapper.errors import InputError
 from sapper.threat import Threat
-from sapper.threat.compile import row_blocks
+from sapper.threat.table import row_blocks
 from sapper.threat.threat import is_number, spending_limit
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class AuditResult:
         proof: ``"exact"``, ``"solver"`` (within a solver's tolerance), ``"statistical"``, or empty.
         found_by, proved_by: The methods behind `upper` and `lower`.
         reason: Why a row is unknown or, without a budget, why its bracket is open.
+        extras: Further numbers by row, under names that depend on the threat; NaN where there are none.
         plan: The methods considered, in order.
         notes: Whatever else a reader of the figures should know.
         seconds: How long the audit took.
@@ -77,6 +79,7 @@ class AuditResult:
     seed: int
     seconds: float
     describe_changes: Callable[[Array], pd.DataFrame]
+    extras: dict[str, Array] = field(default_factory=dict)
     version: str = __version__
 
     @property
@@ -120,8 +123,8 @@ class AuditResult:
 
     def to_frame(self) -> pd.DataFrame:
         """One line per row of `X`, under its index."""
-        index = self.adversarial.index if isinstance(self.adversarial, pd.DataFrame) else None
-        return pd.DataFrame({name: getattr(self, name) for name in ROW_FIELDS}, index=index)
+        index = self.adversarial.index if isinstance(self.adversarial, pd.DataFrame | pd.Series) else None
+        return pd.DataFrame({name: getattr(self, name) for name in ROW_FIELDS} | self.extras, index=index)
 
     def changes(self, rows: Any = None) -> pd.DataFrame:
         """One line per cell that a witness changed, for these row positions or for all.
@@ -135,7 +138,9 @@ class AuditResult:
         """`changes` in one or more pieces, each of them small, for tables too large to hold at once."""
         evaded = np.flatnonzero(self.status == "evaded")
         wanted = evaded if rows is None else np.intersect1d(evaded, rows).astype(np.intp)
-        blocks = list(row_blocks(len(wanted), self.adversarial.shape[1])) or [slice(0)]
+        blocks = list(row_blocks(len(wanted), math.prod(getattr(self.adversarial, "shape", ())[1:]))) or [
+            slice(0)
+        ]
         return (self.describe_changes(wanted[block]) for block in blocks)
 
     def explain(self) -> str:

@@ -88,7 +88,7 @@ def _batch_size(problem: Problem, n_rows: int) -> int:
 
     It does not depend on the number of workers, so neither do the results.
     """
-    return max(1, min(max(n_rows // 16, 64), _BATCH_CELLS // len(problem.space.slot_feature)))
+    return max(1, min(max(n_rows // 16, 64), _BATCH_CELLS // problem.domain.width))
 
 
 def _run(problem: Problem, steps: list[Step], rows: Array, seed: list[int]) -> Findings:

@@ -10,8 +10,8 @@ from sapper._types import Array
 from sapper.certify.ball import SAFE, Ball
 from sapper.problem.batch import Batch
 from sapper.problem.goal import Route
-from sapper.threat.compile import row_blocks
 from sapper.threat.space import EPS64, Space
+from sapper.threat.table import row_blocks
 
 #: Given some rows' positions and a ball around them, pairs `(value, slopes)` for their margins. Each says that
 #: on the ball the user's own model keeps a margin, or a positive multiple of it, at most ``value + slopes @ change``.

@@ -17,8 +17,8 @@ from sapper._types import Array
 from sapper.models.core import Unreadable
 from sapper.models.feed import Feed
 from sapper.models.lineage import MIXED, Lineage, Shape
-from sapper.threat.compile import row_blocks
 from sapper.threat.space import EPS32, EPS64, Space
+from sapper.threat.table import row_blocks
 
 _FAR = 2.0**40  # slopes are measured over this distance, so that offsets do not blur them
 _FURTHEST = 1e30  # stands for an open bound when a transformer has to be run there

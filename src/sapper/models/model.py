@@ -20,16 +20,17 @@ from sapper.models.parity import checked_core
 from sapper.models.parts import Parts, dismantle, members
 from sapper.threat import Threat
 from sapper.threat.compile import compile_space
+from sapper.threat.domain import Domain
 from sapper.threat.space import Space
 from sapper.threat.table import Table, is_numeric
 
 
 @dataclass(frozen=True)
 class Model:
-    """A model over the points of a space. Without a `core` it is opaque, and `obstacle` says why."""
+    """A model over the points of a domain. Without a `core` it is opaque, and `obstacle` says why."""
 
     name: str
-    space: Space
+    domain: Domain
     oracle: Oracle
     core: Core | None
     obstacle: str = ""

@@ -15,6 +15,7 @@ from sapper.errors import InputError, first_line, listing, plain
 from sapper.models.core import padded
 from sapper.models.feed import Feed, library_class
 from sapper.models.parts import Threshold
+from sapper.threat.domain import Domain
 from sapper.threat.space import Space
 
 Output = Literal["labels", "values", "logits", "probabilities"]
@@ -59,8 +60,9 @@ class Oracle:
     def observe(self, data: Any) -> tuple[Array, Array | None]:
         """Predictions, and the scores behind them if one call gives both. Probabilities come as logarithms."""
         answer = np.asarray(self.run(self.call, data))
-        if answer.ndim == 0 or len(answer) != data.shape[0]:
-            raise InputError(f"model: it answered {data.shape[0]} rows with an array of shape {answer.shape}")
+        count = data.shape[0] if hasattr(data, "shape") else len(data)
+        if answer.ndim == 0 or len(answer) != count:
+            raise InputError(f"model: it answered {count} rows with an array of shape {answer.shape}")
         if self.output in ("labels", "values") and answer.size != len(answer):
             raise InputError(f"model: it has {answer[0].size} outputs per row, and sapper audits one")
         if self.output == "labels":
@@ -85,7 +87,7 @@ class Oracle:
             raise InputError("model: its output for some of the rows is NaN")
         return predicted
 
-    def attempt(self, space: Space, z: Array, *, scores: bool = False) -> tuple[Array | None, Array | None]:
+    def attempt(self, domain: Domain, z: Array, *, scores: bool = False) -> tuple[Array | None, Array | None]:
         """Predictions or, on request, scores for changed rows; both if one call gives both.
 
         A row that makes the model raise an error is not an evasion. It gets `REFUSED`, or NaN.
@@ -101,7 +103,7 @@ class Oracle:
         while pending:
             rows = pending.pop()
             try:
-                data = space.codec.decode(z[rows])
+                data = domain.decode(z[rows])
                 if separate and self.scorer is not None:
                     part = self.run(self.scorer, data)
                 else:
@@ -126,7 +128,7 @@ class Oracle:
 def consult(
     model: Any,
     feed: Feed,
-    space: Space,
+    domain: Domain,
     *,
     threshold: Threshold | None,
     regression: bool,
@@ -167,7 +169,7 @@ def consult(
             _scorer(model, threshold),
         )
     if output is None:
-        output, count = _recognise(Oracle(call, feed, "values", None), space, labels)
+        output, count = _recognise(Oracle(call, feed, "values", None), domain, labels)
     if output == "labels" and not count:
         return Oracle(call, feed, "labels", list(classes or labels))
     classes = _name_outputs(max(count, 2), labels, classes)
@@ -192,17 +194,18 @@ def _booster(model: Any) -> tuple[Callable[[Any], Any], Output, int] | None:
     return None
 
 
-def _recognise(oracle: Oracle, space: Space, labels: list[Any]) -> tuple[Output, int]:
+def _recognise(oracle: Oracle, space: Domain, labels: list[Any]) -> tuple[Output, int]:
     """Tell from a function's answers whether they are labels, probabilities or logits."""
-    x = space.codec.encode(slice(0, 8))
+    x = space.encode(np.arange(min(8, space.n_rows)))
     try:
-        answer = np.asarray(oracle.run(oracle.call, space.codec.decode(x)))
+        answer = np.asarray(oracle.run(oracle.call, space.decode(x)))
     except Exception as error:
         raise InputError(f"model: it cannot predict these rows ({first_line(error)})") from error
     count = np.size(answer[0]) if answer.ndim else 1
     if count == 1 and answer.dtype.kind != "f":
         return "labels", 0
-    if count == 1:  # a few logits can look like probabilities or labels, so ask further afield too
+    if count == 1 and isinstance(space, Space):
+        # A few logits can look like probabilities or labels, so ask further afield too.
         spread = 4 * np.maximum(space.most - space.least, np.maximum(np.abs(space.most), 1))
         shifts = np.random.default_rng(0).uniform(-1, 1, (4, space.size)) * spread
         start = x[np.arange(8) % len(x)]
@@ -211,9 +214,9 @@ def _recognise(oracle: Oracle, space: Space, labels: list[Any]) -> tuple[Output,
                 oracle.attempt(space, space.snap(start, start + np.vstack([shifts, -shifts])))[0]
             )
         answer = np.append(answer, more[~np.isnan(more)])
-        allowed = {*labels, 0, 1} if len(labels) > 1 else set(range(-1, 10))
-        if set(answer.tolist()) <= allowed and not ((answer == 0) | (answer == 1)).all():
-            return "labels", 0
+    allowed = {*labels, 0, 1} if len(labels) > 1 else set(range(-1, 10))
+    if count == 1 and set(answer.flat) <= allowed and not ((answer == 0) | (answer == 1)).all():
+        return "labels", 0
     in_range = not ((answer < 0) | (answer > 1)).any()
     return "probabilities" if in_range and (
         count == 1 or np.allclose(answer.sum(axis=1), 1)

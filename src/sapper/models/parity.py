@@ -10,8 +10,8 @@ from sapper.models.core import Core, Reading, Unreadable, padded
 from sapper.models.encoder import Encoder
 from sapper.models.oracle import Oracle
 from sapper.models.parts import Parts, Threshold
-from sapper.threat.compile import row_blocks
 from sapper.threat.space import EPS32, EPS64, Space
+from sapper.threat.table import row_blocks
 
 _ROWS = 64
 

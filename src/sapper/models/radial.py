@@ -9,8 +9,8 @@ from scipy import sparse
 from sapper._types import Array
 from sapper.models.encoder import Affine
 from sapper.models.smooth import Pullback, Smooth
-from sapper.threat.compile import row_blocks
 from sapper.threat.space import EPS64
+from sapper.threat.table import row_blocks
 
 _FLOOR = -600.0  # a kernel value below exp(this) counts as that: subnormal numbers are slow
 

@@ -26,7 +26,10 @@ class Proof(IntEnum):
 
 
 class Method(Protocol):
-    """An attack, a solver or a certifier: a frozen dataclass of settings with these two methods."""
+    """An attack, a solver or a certifier: a frozen dataclass of settings with these two methods.
+
+    One for text or objects says so with a class attribute `kind`; see `Domain.kind`.
+    """
 
     def unsupported(self, problem: Problem) -> str | None:
         """Why the method does not apply to this problem, or None if it does."""
@@ -63,18 +66,20 @@ class Batch:
         witness, outcome: The point behind `upper`, and the model's prediction for it.
         rounding: How much of the bracket's width is down to the model's precision.
         spent: Seconds used per row. A method that times rows one by one adds to this itself.
+        extras: Further numbers by row, for `AuditResult.extras`.
         method: The name under which findings are recorded.
     """
 
     def __init__(self, problem: Problem, rows: Array) -> None:
         self.problem, self.rows = problem, rows
-        self.x, self.truth = problem.space.codec.encode(rows), problem.truth[rows]
+        self.x, self.truth = problem.domain.encode(rows), problem.truth[rows]
         self.lower, self.upper = np.zeros(len(rows)), np.full(len(rows), np.inf)
         self.witness, self.outcome = self.x.copy(), problem.predicted[rows]
         self.rounding, self.spent = np.zeros((2, len(rows)))
         self.proof = np.zeros(len(rows), dtype=np.int8)
         self.queries = np.zeros(len(rows), dtype=np.int64)
         self.found_by, self.proved_by = np.full((2, len(rows)), "", dtype=object)
+        self.extras: dict[str, Array] = {}
         self.method = ""
 
     @cached_property
@@ -84,7 +89,7 @@ class Batch:
         Their witnesses must mend it. Their proofs must ignore the relations, as such a row shows that its
         author can.
         """
-        return ~self.problem.rules.hold(self.x)
+        return ~self.problem.related(self.x)
 
     @property
     def closed(self) -> Array:
@@ -117,10 +122,10 @@ class Batch:
 
     def ask(self, rows: Array, z: Array, *, scores: bool = True) -> Answer:
         """Query the user's own model, as far as the threat's access allows, and keep the cheapest evasions."""
-        problem, space = self.problem, self.problem.space
+        problem, space = self.problem, self.problem.domain
         x = self.x[rows]
         asked = space.allows(x, z)
-        asked[asked] = problem.rules.hold(z[asked]) if problem.rules else True
+        asked[asked] = problem.related(z[asked]) if problem.threat.relations else True
         if problem.threat.access != "white-box":
             asked[asked] = occurrence(rows[asked]) < self.queries_left(rows[asked])
             np.add.at(self.queries, rows[asked], 1)

@@ -70,6 +70,7 @@ class WrongClass(Goal):
     """Any class but the true one, out of `targets` if there are any."""
 
     targets: tuple[int, ...] | None = None
+    lead: float = 0.0
 
     def wrong(self, predicted: Array, truth: Array) -> Array:
         return (predicted != truth) & (predicted != REFUSED)

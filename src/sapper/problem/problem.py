@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from sapper.models.model import Model, open_model
 from sapper.models.oracle import Oracle
 from sapper.problem.goal import Goal, WrongClass, WrongValue
 from sapper.threat import Threat
-from sapper.threat.compile import row_blocks
+from sapper.threat.domain import Domain
 from sapper.threat.rules import Rules, compile_rules
 from sapper.threat.space import Space
 from sapper.threat.table import Table
@@ -35,7 +36,6 @@ class Problem:
 
     threat: Threat
     model: Model
-    rules: Rules
     goal: Goal
     truth: Array
     predicted: Array
@@ -44,8 +44,22 @@ class Problem:
     certify: bool
 
     @property
+    def domain(self) -> Domain:
+        return self.model.domain
+
+    @property
     def space(self) -> Space:
-        return self.model.space
+        """The domain, for methods that work on tables."""
+        assert isinstance(self.domain, Space)
+        return self.domain
+
+    @cached_property
+    def rules(self) -> Rules:
+        return compile_rules(self.threat.relations, self.space)
+
+    def related(self, z: Array) -> Array:
+        """Whether points obey the threat's relations."""
+        return self.rules.hold(z) if self.threat.relations else np.ones(len(z), dtype=bool)
 
     @property
     def core(self) -> Core | None:
@@ -68,7 +82,7 @@ class Problem:
     def examples(self, truth: Any, most: int) -> Array:
         """Up to `most` of the user's rows, as points, that the model predicts as a row with this truth wants."""
         rows = self._shuffled[self.goal.met(self.predicted[self._shuffled], np.asarray(truth))][:most]
-        return self.space.codec.encode(rows) if rows.size else np.empty((0, self.space.size))
+        return self.domain.encode(rows)
 
     @cached_property
     def _shuffled(self) -> Array:
@@ -85,42 +99,56 @@ def compile_problem(
     time_limit: float = np.inf,
     certify: bool = True,
 ) -> Problem:
-    table = Table(X)
-    given = None if y is None else _checked_labels(y, table)
+    given = None if y is None else _checked_labels(y)
     labels = (
         [] if given is None or threat.deviation is not None else [plain(label) for label in pd.unique(given)]
     )
-    opened = open_model(
-        model, table, threat, labels, None if classes is None else [plain(c) for c in classes]
-    )
-    rules, oracle = compile_rules(threat.relations, opened.space), opened.oracle
-    blocks = row_blocks(table.n_rows, 16 if table.is_sparse else max(table.n_columns // 4, 16))
-    predicted = np.concatenate([oracle.predict(_own_rows(table, rows)) for rows in blocks])
+    opened = _open(model, X, threat, labels, None if classes is None else [plain(c) for c in classes])
+    oracle, n_rows = opened.oracle, opened.domain.n_rows
+    if given is not None and len(given) != n_rows:
+        raise InputError(f"y: expected one label for each of {n_rows} rows, got {len(given)}")
+    predicted = np.concatenate([oracle.predict(rows) for rows in opened.domain.originals()])
     goal: Goal
     if oracle.classes is None:
         if threat.source is not None or threat.target is not None:
             raise InputError("source and target name classes, and a regression model has none")
         truth = predicted if given is None else _values(given)
-        goal, attacked = WrongValue(float(threat.deviation or 0)), np.ones(table.n_rows, dtype=bool)
+        goal, attacked = WrongValue(float(threat.deviation or 0)), np.ones(n_rows, dtype=bool)
     else:
         if len(oracle.classes) == 1:  # a function that has given one label so far
             oracle.classes += [label for label in threat.target or () if label not in oracle.classes]
         truth = predicted if given is None else _positions(given, oracle.classes)
         goal, attacked = _class_goal(threat, oracle.classes, truth)
-    return Problem(threat, opened, rules, goal, truth, predicted, attacked, time_limit, certify)
+    problem = Problem(threat, opened, goal, truth, predicted, attacked, time_limit, certify)
+    problem.related(opened.domain.encode(np.arange(1)))  # refuses a faulty relation before any work is done
+    return problem
 
 
-def _own_rows(table: Table, rows: slice) -> Any:
-    """A copy, since a pipeline with ``copy=False`` writes into what it is given."""
-    return table.rows(rows).copy()
+def _open(model: Any, X: Any, threat: Threat, labels: list[Any], classes: list[Any] | None) -> Model:
+    if threat.mutations:
+        from sapper.models.objects import open_object_model
+
+        return open_object_model(model, X, threat, labels, classes)
+    if _is_text(X):
+        from sapper.models.text import open_text_model
+
+        return open_text_model(model, X, threat, labels, classes)
+    if threat.insert is not None or threat.delete is not None or threat.synonyms is not None:
+        raise InputError("insert, delete and synonyms apply to raw text, and X is a table")
+    return open_model(model, Table(X), threat, labels, classes)
 
 
-def _checked_labels(y: Any, table: Table) -> Array:
+def _is_text(X: Any) -> bool:
+    flat = isinstance(X, list | tuple | pd.Series) or (isinstance(X, np.ndarray) and X.ndim == 1)
+    return flat and any(isinstance(item, str) for item in islice(X, 100))
+
+
+def _checked_labels(y: Any) -> Array:
     labels = np.asarray(y)
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
-    if labels.shape != (table.n_rows,):
-        raise InputError(f"y: expected one label for each of {table.n_rows} rows, got shape {labels.shape}")
+    if labels.ndim != 1:
+        raise InputError(f"y: expected one label for each row, got shape {labels.shape}")
     if pd.isna(labels).any():
         raise InputError(f"y: row {int(pd.isna(labels).argmax())} has no label")
     return labels
@@ -160,4 +188,4 @@ def _class_goal(threat: Threat, classes: list[Any], truth: Array) -> tuple[Goal,
         attacked &= truth != targets[0]
     if not attacked.any():
         raise InputError("source: no row has one of these labels and a target other than its own")
-    return WrongClass(targets), attacked
+    return WrongClass(targets, threat.margin), attacked

@@ -11,8 +11,7 @@ from pyarrow import csv
 
 from sapper.auditing import AuditResult
 from sapper.report.witnesses import spellings
-from sapper.threat.compile import row_blocks
-from sapper.threat.table import Table
+from sapper.threat.table import Table, row_blocks
 
 #: Above these widths the file lists changed cells, not whole rows. A spreadsheet has 16,384 columns.
 WIDEST_SPARSE, WIDEST_DENSE = 1_000, 16_000

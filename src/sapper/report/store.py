@@ -52,6 +52,7 @@ def save(result: AuditResult, directory: StrPath) -> Path:
             "dtypes": {name: str(getattr(result, name).dtype) for name in ROW_FIELDS},
             "witnesses": witnesses.write(result.adversarial, folder),
             "per_row": {name: values.dump_array(getattr(result, name)) for name in ROW_FIELDS},
+            "extras": {name: values.dump_array(extra) for name, extra in result.extras.items()},
         }
         lines = (f' "{key}": {json.dumps(value, allow_nan=False)}' for key, value in document.items())
         (folder / RESULT).write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="ascii")
@@ -109,6 +110,9 @@ def _result(document: Any, folder: Path) -> AuditResult:
         seed=document["seed"],
         seconds=document["seconds"],
         version=document["sapper"],
+        extras={
+            name: values.restore_array(extra, float) for name, extra in document.get("extras", {}).items()
+        },
         describe_changes=partial(_describe, changes.drop_columns("row"), owners, document["categorical"]),
     )
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from sapper._types import Array
 from sapper.errors import InputError, listing
@@ -37,15 +36,6 @@ class Categories:
             found = [spellings.get(type(value), -1) for value in column.astype(object)[absent]]
             codes[absent] = found
         return codes
-
-
-@dataclass(frozen=True)
-class Changes:
-    """Changed cells, sorted by row: feature `feature[i]` of row `row[i]` became `value[i]`."""
-
-    row: Array
-    feature: Array
-    value: Array
 
 
 @dataclass(frozen=True)
@@ -122,40 +112,6 @@ class Codec:
         elif j in self.categories:
             return self._typed(j, dtype).take(values.astype(np.intp))
         return values.astype(dtype) if isinstance(dtype, np.dtype) else pd.array(values).astype(dtype)
-
-    def apply(self, changes: Changes) -> Any:
-        """A copy of all the user's rows with these changes made. Other cells keep their exact values."""
-        table = self.table
-        if not self.categories and not table.is_frame:
-            return table.like_original(self._patched(changes.row, changes.feature, changes.value))
-        order = np.argsort(changes.feature, kind="stable")
-        starts = np.searchsorted(changes.feature[order], np.arange(len(self.column) + 1))
-        rows, cells = [], []
-        for c, j in enumerate(self.feature):
-            own = order[starts[j] : starts[j + 1]]
-            rows.append(changes.row[own])
-            cells.append(self.cells(c, changes.value[own], self.dtypes[c]))
-        if not table.is_frame:
-            columns = np.repeat(np.arange(table.n_columns), [len(r) for r in rows])
-            return table.like_original(self._patched(np.concatenate(rows), columns, np.concatenate(cells)))
-        patched = {}
-        for c, dtype in enumerate(self.dtypes):
-            patched[c] = table.column(c).astype(dtype).reset_index(drop=True).copy()
-            patched[c].iloc[rows[c]] = cells[c]
-        return table.like_original(table.build(patched).set_axis(table.data.index))
-
-    def _patched(self, rows: Array, columns: Array, values: Array) -> Any:
-        data = self.table.data.astype(self.dtypes[0])
-        if not self.table.is_sparse:
-            data[rows, columns] = values
-            return data
-        old = data.tocoo()
-        kept = ~np.isin(old.row.astype(np.int64) * data.shape[1] + old.col, rows * data.shape[1] + columns)
-        new = values != 0
-        cells = np.concatenate([old.data[kept], values[new].astype(data.dtype)])
-        places = np.concatenate([old.row[kept], rows[new]]), np.concatenate([old.col[kept], columns[new]])
-        places = places[0].astype(data.indices.dtype), places[1].astype(data.indices.dtype)
-        return type(data)(sparse.coo_array((cells, places), shape=data.shape))
 
     def _typed(self, j: int, dtype: Any) -> Any:
         if (j, dtype) not in self._typed_categories:

@@ -1,7 +1,7 @@
 """Compile a `Threat` against a table, and check the rows against it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,12 +13,11 @@ from sapper.errors import InputError, hint, plain
 from sapper.threat.categories import find_categories, find_groups
 from sapper.threat.codec import Categories, Codec
 from sapper.threat.space import Space
-from sapper.threat.table import Table, is_numeric
+from sapper.threat.table import Table, is_numeric, row_blocks
 from sapper.threat.threat import Threat, is_number
 
 #: A value may lie outside its bound by this share of the bound's size (or of 1, if that is larger).
 BOUNDS_TOLERANCE = 1e-6
-_BLOCK_CELLS = 2**20
 
 
 def compile_space(threat: Threat, table: Table, known: Mapping[int, Sequence[Any]] | None = None) -> Space:
@@ -62,12 +61,6 @@ def compile_space(threat: Threat, table: Table, known: Mapping[int, Sequence[Any
     least, most = (np.where(np.isfinite(end), end, 0) for end in (survey.least, survey.most))
     moves = (low, high, step, falls, rises, price_down, price_up)
     return Space(replace(codec, dtypes=dtypes), names, threat.norm, *moves, single, survey.gaps, least, most)
-
-
-def row_blocks(n_rows: int, width: int) -> Iterator[slice]:
-    """Ranges of rows that are small enough to hold as dense arrays."""
-    size = max(1, _BLOCK_CELLS // width)
-    return (slice(start, min(start + size, n_rows)) for start in range(0, n_rows, size))
 
 
 class _Settings:

@@ -4,15 +4,19 @@ Throughout, `x` holds rows as points (see `codec`) and `z` holds what the advers
 categorical feature behaves as a whole number, its code, except that any change of it has size 1.
 """
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal
+from functools import cached_property, partial
+from typing import Any, ClassVar, Literal
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from sapper._types import Array
+from sapper.threat.changes import Changes
 from sapper.threat.codec import Codec
+from sapper.threat.table import row_blocks
 
 EPS32 = float(np.finfo(np.float32).eps)
 EPS64 = float(np.finfo(np.float64).eps)
@@ -30,7 +34,7 @@ def grid_point(x: Any, count: Any, step: Any, scale: Any) -> Any:
 
 @dataclass(frozen=True)
 class Space:
-    """One entry per feature in each array.
+    """The `Domain` of a table. Each array has one entry per feature.
 
     Attributes:
         codec: The way to and from the user's columns.
@@ -59,6 +63,34 @@ class Space:
     gaps: Array
     least: Array
     most: Array
+
+    kind: ClassVar[str] = "table"
+
+    @property
+    def n_rows(self) -> int:
+        return self.codec.table.n_rows
+
+    @property
+    def width(self) -> int:
+        return len(self.slot_feature)
+
+    def originals(self) -> Iterator[Any]:
+        table = self.codec.table
+        blocks = row_blocks(table.n_rows, 16 if table.is_sparse else max(table.n_columns // 4, 16))
+        return (table.rows(rows).copy() for rows in blocks)
+
+    def encode(self, rows: Array) -> Array:
+        return self.codec.encode(rows) if len(rows) else np.empty((0, self.size))
+
+    def decode(self, z: Array) -> Any:
+        return self.codec.decode(z)
+
+    def record(self, rows: Array, x: Array, z: Array) -> Changes:
+        return Changes.between(rows, x, z)
+
+    def present(self, records: list[Changes]) -> tuple[Any, Callable[[Array], pd.DataFrame]]:
+        changes = Changes.joined(records)
+        return changes.applied(self.codec), partial(changes.described, self)
 
     @property
     def size(self) -> int:

@@ -1,6 +1,6 @@
 """The user's rows, whether they came as a NumPy array, a pandas frame or a sparse matrix."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,8 @@ from scipy import sparse
 
 from sapper._types import Array
 from sapper.errors import InputError, hint
+
+_BLOCK_CELLS = 2**20
 
 
 class Table:
@@ -95,6 +97,12 @@ class Table:
     def where(self, row: int, column: int) -> str:
         """A cell's place, for a message."""
         return f"{self.argument}: row {row}, column {self.names[column]!r}"
+
+
+def row_blocks(n_rows: int, width: int) -> Iterator[slice]:
+    """Ranges of rows that are small enough to hold as dense arrays."""
+    size = max(1, _BLOCK_CELLS // width)
+    return (slice(start, min(start + size, n_rows)) for start in range(0, n_rows, size))
 
 
 def is_numeric(dtype: Any) -> bool:

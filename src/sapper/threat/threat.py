@@ -21,7 +21,7 @@ MAX_FILE_BYTES = 32 * 2**20
 #: A cost within this share of the budget counts as within it, so that three steps of 0.1 fit in 0.3.
 BUDGET_TOLERANCE = 1e-9
 
-_LISTS = ("immutable", "increase_only", "decrease_only", "integer", "relations")
+_LISTS = ("immutable", "increase_only", "decrease_only", "integer", "relations", "mutations")
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,16 @@ class Threat:
         one_hot: Groups of 0/1 columns that together encode one category: a list of lists, or a mapping
             from a name for the group to its columns.
         relations: Rules that a changed row obeys, such as ``"a + 2*b <= c"`` or ``"if a > 0 then b > 0"``.
+        insert: For raw text: the words that may be added; True for any that the model knows, False for none.
+        delete: For raw text: the words that may be removed; True for any, False for none.
+        synonyms: For raw text: a mapping from a word to those that may replace it, or lists of equal words.
+        mutations: For objects: functions ``(object, rng) -> changed object``.
+        still_works: For objects: a function ``(original, changed) -> bool`` that a witness must pass.
         source: The labels whose rows are attacked. Default: all.
         target: The predictions that count as an evasion. Default: any wrong one.
+        row_targets: Instead of `target`, the prediction that the adversary wants for each row.
         deviation: For regression: an error above this is an evasion.
+        margin: For classes: by how much the wanted class's score must lead the others'.
         access: ``"white-box"``, or what a query reveals: ``"scores"`` or ``"labels"``.
         queries: The most model evaluations per row under black-box access.
     """
@@ -68,9 +75,16 @@ class Threat:
     categorical: Any = None
     one_hot: Any = None
     relations: Any = ()
+    insert: Any = None
+    delete: Any = None
+    synonyms: Any = None
+    mutations: Any = ()
+    still_works: Any = None
     source: Any = None
     target: Any = None
+    row_targets: Any = None
     deviation: float | None = None
+    margin: float = 0.0
     access: str = "white-box"
     queries: int | None = None
 
@@ -88,7 +102,7 @@ class Threat:
             elif field.name in ("norm", "access"):
                 value = _choice(field.name, value, NORMS if field.name == "norm" else ACCESS)
             object.__setattr__(self, field.name, value)
-        for name in ("budget", "deviation"):
+        for name in ("budget", "deviation", "margin"):
             value = getattr(self, name)
             if value is not None and not (is_number(value) and value >= 0):
                 raise InputError(f"{name}: expected a number that is 0 or more, got {value!r}")
@@ -208,4 +222,4 @@ def _storable(value: Any) -> Any:
         return [_storable(item) for item in value]
     if value is None:
         return []
-    return value if isinstance(value, bool | int | float | str) else str(value)
+    return value if isinstance(value, bool | int | float | str) else getattr(value, "__name__", str(value))

@@ -1,6 +1,5 @@
 """Narrow the box, undo that, and prune the forest to it."""
 
-import numpy as np
 from numba import int64
 
 from sapper._types import Array
