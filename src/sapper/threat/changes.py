@@ -1,0 +1,92 @@
+"""Witnesses in a table, held as their changed cells."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from sapper._types import Array
+from sapper.threat.codec import Codec
+
+_CELLS_AT_ONCE = 2**20
+
+
+@dataclass(frozen=True)
+class Changes:
+    """Sorted by row: feature `feature[i]` of row `row[i]` went from `before[i]` to `after[i]`, as in a point."""
+
+    row: Array
+    feature: Array
+    before: Array
+    after: Array
+
+    @classmethod
+    def between(cls, rows: Array, x: Array, z: Array) -> "Changes":
+        i, j = np.nonzero((z != x) & ~np.isnan(x))
+        return cls(rows[i].astype(np.uint32), j.astype(np.min_scalar_type(x.shape[1])), x[i, j], z[i, j])
+
+    @classmethod
+    def joined(cls, parts: list["Changes"]) -> "Changes":
+        """One from many, which are let go of field by field, since they can fill much of the memory."""
+        pieces = [[getattr(part, field.name) for part in parts] for field in fields(cls)]
+        parts.clear()
+        return cls(*(np.concatenate(pieces.pop(0)) for _ in fields(cls)))
+
+    def applied(self, codec: Codec) -> Any:
+        """A copy of all the user's rows with these changes made. Other cells keep their exact values."""
+        table = codec.table
+        if not codec.categories and not table.is_frame:
+            return table.like_original(_patched(codec, self.row, self.feature, self.after))
+        order = np.argsort(self.feature, kind="stable")
+        starts = np.searchsorted(self.feature[order], np.arange(len(codec.column) + 1))
+        own = [order[starts[j] : starts[j + 1]] for j in codec.feature]
+        cells = (codec.cells(c, self.after[places], codec.dtypes[c]) for c, places in enumerate(own))
+        if not table.is_frame:
+            columns = np.repeat(np.arange(table.n_columns), [len(places) for places in own])
+            patched = _patched(codec, self.row[np.concatenate(own)], columns, np.concatenate(list(cells)))
+            return table.like_original(patched)
+        built = {}
+        for c, new in enumerate(cells):
+            built[c] = table.column(c).astype(codec.dtypes[c]).reset_index(drop=True).copy()
+            built[c].iloc[self.row[own[c]].astype(np.intp)] = new
+        return table.like_original(table.build(built).set_axis(table.data.index))
+
+    def described(self, space: Any, rows: Array) -> pd.DataFrame:
+        """The changed cells of some rows of a `Space`, in the user's terms. `rows` ascend."""
+        starts, ends = (np.searchsorted(self.row, rows.astype(np.uint32), side) for side in ("left", "right"))
+        owner = np.repeat(np.arange(len(rows)), ends - starts)
+        cells = np.arange(len(owner)) + (ends - np.cumsum(ends - starts))[owner]
+        feature, before, after = self.feature[cells], self.before[cells], self.after[cells]
+        x, z = np.zeros((2, len(rows), space.size))
+        x[owner, feature], z[owner, feature] = before, after
+        change = np.where(space.categorical[feature], np.nan, space.change(x, z)[owner, feature])
+        if space.codec.categories:
+            before, after = before.astype(object), after.astype(object)
+        for j, categories in space.codec.categories.items():
+            for codes in (before, after):
+                codes[feature == j] = np.array(categories.values, dtype=object)[
+                    codes[feature == j].astype(int)
+                ]
+        used, which = np.unique(feature, return_inverse=True)
+        names = pd.Series(np.array([str(space.names[j]) for j in used], dtype=object)[which], dtype=object)
+        columns = {"row": rows[owner], "feature": names, "before": before, "after": after, "change": change}
+        return pd.DataFrame(columns | {"cost": space.feature_costs(x, z)[owner, feature]})
+
+
+def _patched(codec: Codec, rows: Array, columns: Array, values: Array) -> Any:
+    data = codec.table.data.astype(codec.dtypes[0])
+    if not codec.table.is_sparse:
+        for start in range(0, len(rows), _CELLS_AT_ONCE):
+            part = slice(start, start + _CELLS_AT_ONCE)
+            data[rows[part], columns[part]] = values[part]
+        return data
+    old, width = data.tocoo(), np.int64(data.shape[1])
+    kept, new = ~np.isin(old.row * width + old.col, rows * width + columns), values != 0
+    cells = np.concatenate([old.data[kept], values[new].astype(data.dtype)])
+    places = [
+        np.concatenate([a[kept], b[new]]).astype(data.indices.dtype)
+        for a, b in ((old.row, rows), (old.col, columns))
+    ]
+    return type(data)(sparse.coo_array((cells, tuple(places)), shape=data.shape))
