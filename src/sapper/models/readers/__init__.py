@@ -15,6 +15,7 @@ from sapper.models.encoder import Encoder
 _BY_LIBRARY = {
     "xgboost": ("xgboost",),
     "lightgbm": ("lightgbm",),
+    "catboost": ("catboost",),
     "sklearn": ("linear", "smooth", "sklearn_trees"),
 }
 
