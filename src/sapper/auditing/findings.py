@@ -12,6 +12,7 @@ from sapper.auditing.result import AuditResult, PlanEntry
 from sapper.errors import listing
 from sapper.problem.batch import Batch, Proof
 from sapper.problem.problem import Problem
+from sapper.problem.task_goals import NearValue
 
 _EXTRA = "extra "
 
@@ -77,7 +78,7 @@ def assemble(
     extras = sorted({name for found in findings for name in found.columns if name.startswith(_EXTRA)})
     classes = problem.oracle.classes
     names = None if classes is None else pd.Series(classes).to_numpy()
-    labels = (problem.truth, problem.predicted, gathered("outcome", problem.predicted))
+    labels = (problem.label, problem.predicted, gathered("outcome", problem.predicted))
     label, predicted, outcome = (values if names is None else names[values] for values in labels)
     return AuditResult(
         threat=problem.threat,
@@ -126,6 +127,12 @@ def _notes(problem: Problem, unruly: Array) -> list[str]:
     notes = []
     if problem.core is None:
         notes.append(f"The model was attacked by queries alone, because {problem.model.obstacle}.")
+    if isinstance(problem.goal, NearValue) and problem.goal.wrong(problem.predicted, problem.truth).any():
+        notes.append(
+            "Rows whose prediction is on the adversary's target as they stand count as misclassified."
+        )
+    if problem.oracle.actions:
+        notes.append("The model's outputs were read as the values of actions, and the highest as its choice.")
     if unruly.any():
         rows = np.flatnonzero(unruly)
         notes.append(

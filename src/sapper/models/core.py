@@ -98,11 +98,11 @@ def padded(scores: Any) -> Array:
     return np.hstack([np.zeros_like(matrix), matrix]) if matrix.shape[1] == 1 else matrix
 
 
-def rule_of(estimator: Any, *, last_wins: bool = False) -> Rule:
-    """The usual rule of a scikit-learn classifier or regressor."""
+def rule_of(estimator: Any, *, last_wins: bool = False, n_outputs: int = 1) -> Rule:
+    """The usual rule of a scikit-learn classifier or regressor. A regressor's several outputs value actions."""
     if hasattr(estimator, "classes_"):
         return Rule("argmax", len(estimator.classes_), last_wins)
-    return Rule("value")
+    return Rule("argmax", n_outputs) if n_outputs > 1 else Rule("value")
 
 
 def is_stock(estimator: Any, *kinds: type) -> bool:
@@ -123,4 +123,5 @@ _BEHAVIOUR = (
     "transform",
     "inplace_predict",
     "score_samples",
+    "squared_distance",
 )

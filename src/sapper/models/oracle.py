@@ -8,13 +8,15 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-from sklearn.base import is_regressor
+from sklearn.base import OutlierMixin, is_regressor
+from sklearn.cluster import KMeans, MiniBatchKMeans
+from sklearn.mixture import BayesianGaussianMixture, GaussianMixture
 
 from sapper._types import Array
 from sapper.errors import InputError, first_line, listing, plain
 from sapper.models.core import padded
 from sapper.models.feed import Feed, library_class
-from sapper.models.parts import Threshold
+from sapper.models.parts import Threshold, dismantle
 from sapper.threat.domain import Domain
 from sapper.threat.space import Space
 
@@ -30,6 +32,7 @@ class Oracle:
         output: What `call` returns. One column of logits or probabilities stands for the second of two classes.
         classes: The labels; None for regression. A function that returns labels may add to them.
         scorer: For a model that returns labels, another method of it that gives class scores.
+        actions: Whether the model is a regressor whose outputs were taken for the values of actions.
     """
 
     def __init__(
@@ -39,7 +42,10 @@ class Oracle:
         output: Output,
         classes: list[Any] | None,
         scorer: Callable[[Any], Array] | None = None,
+        *,
+        actions: bool = False,
     ) -> None:
+        self.actions = actions
         self.call, self.feed, self.output, self.classes, self.scorer = call, feed, output, classes, scorer
         self._lock = threading.Lock()  # the user's model need not be thread-safe
 
@@ -135,7 +141,10 @@ def consult(
     labels: list[Any],
     classes: list[Any] | None,
 ) -> Oracle:
-    """The oracle of an estimator, a booster or a function. `labels` are the distinct labels in `y`."""
+    """The oracle of an estimator, a booster or a function. `labels` are the distinct labels in `y`.
+
+    Without `regression`, a regressor with several outputs is a Q-function, which predicts its highest output.
+    """
     call, output, count = _booster(model) or (getattr(model, "predict", model), None, 0)
     if not callable(call) or isinstance(model, type):
         raise InputError(
@@ -143,31 +152,26 @@ def consult(
         )
     if output is None and hasattr(model, "__sklearn_tags__") and is_regressor(model):
         output = "values"
-    classifies = hasattr(model, "classes_") or output not in (None, "values")
-    if regression and classifies:
+    own = _own_classes(model)
+    if regression and (own is not None or output not in (None, "values")):
         raise InputError("deviation: this model is a classifier, and deviation is for regression")
     if regression:
         return Oracle(call, feed, "values", None)
     if output == "values":
-        raise InputError(
-            "deviation: for a regression model, the threat must say what error counts as an evasion"
-        )
-    if hasattr(model, "classes_"):
-        own = [plain(label) for label in model.classes_]
-        if np.ndim(model.classes_[0]) or len(own) < 2:
-            raise InputError("model: it must predict one label per row, out of two or more classes")
+        count = _first_answers(Oracle(call, feed, "values", None), domain)[1][0].size
+        if count == 1:
+            raise InputError(
+                "deviation: for a regression model, the threat must say what error counts as an evasion"
+            )
+        return Oracle(call, feed, "logits", _name_outputs(count, labels, classes), actions=True)
+    if own is not None:
+        scorer = _scorer(model, len(own), threshold)
         if classes is None:
-            return Oracle(call, feed, "labels", own, _scorer(model, threshold))
+            return Oracle(call, feed, "labels", own, scorer)
         if len(classes) != len(own):
             raise InputError(f"classes: the model has {len(own)} classes, not {len(classes)}")
         names, codes = np.array(classes, dtype=object), pd.Index(own)
-        return Oracle(
-            lambda data: names[codes.get_indexer(call(data))],
-            feed,
-            "labels",
-            classes,
-            _scorer(model, threshold),
-        )
+        return Oracle(lambda data: names[codes.get_indexer(call(data))], feed, "labels", classes, scorer)
     if output is None:
         output, count = _recognise(Oracle(call, feed, "values", None), domain, labels)
     if output == "labels" and not count:
@@ -177,6 +181,24 @@ def consult(
         names = np.array(classes, dtype=object)
         return Oracle(lambda data: names[call(data).astype(np.intp)], feed, "labels", classes)
     return Oracle(call, feed, output, classes)
+
+
+def _own_classes(model: Any) -> list[Any] | None:
+    """The labels of a classifier, an anomaly detector or a clustering."""
+    final = dismantle(model).estimator
+    if hasattr(model, "classes_"):
+        own = model.classes_
+    elif isinstance(final, OutlierMixin):
+        own = [-1, 1]
+    elif isinstance(final, GaussianMixture | BayesianGaussianMixture):
+        own = range(len(final.means_))
+    elif hasattr(final, "cluster_centers_"):
+        own = range(len(final.cluster_centers_))
+    else:
+        return None
+    if len(own) < 2 or np.ndim(own[0]):
+        raise InputError("model: it must predict one label per row, out of two or more classes")
+    return [plain(label) for label in own]
 
 
 def _booster(model: Any) -> tuple[Callable[[Any], Any], Output, int] | None:
@@ -194,13 +216,18 @@ def _booster(model: Any) -> tuple[Callable[[Any], Any], Output, int] | None:
     return None
 
 
-def _recognise(oracle: Oracle, space: Domain, labels: list[Any]) -> tuple[Output, int]:
-    """Tell from a function's answers whether they are labels, probabilities or logits."""
-    x = space.encode(np.arange(min(8, space.n_rows)))
+def _first_answers(oracle: Oracle, domain: Domain) -> tuple[Array, Array]:
+    """A few of the rows, as points, and what the model returns for them."""
+    x = domain.encode(np.arange(min(8, domain.n_rows)))
     try:
-        answer = np.asarray(oracle.run(oracle.call, space.decode(x)))
+        return x, np.asarray(oracle.run(oracle.call, domain.decode(x)))
     except Exception as error:
         raise InputError(f"model: it cannot predict these rows ({first_line(error)})") from error
+
+
+def _recognise(oracle: Oracle, space: Domain, labels: list[Any]) -> tuple[Output, int]:
+    """Tell from a function's answers whether they are labels, probabilities or logits."""
+    x, answer = _first_answers(oracle, space)
     count = np.size(answer[0]) if answer.ndim else 1
     if count == 1 and answer.dtype.kind != "f":
         return "labels", 0
@@ -239,9 +266,10 @@ def _name_outputs(count: int, labels: list[Any], classes: list[Any] | None) -> l
     return sorted(labels)
 
 
-def _scorer(model: Any, threshold: Threshold | None) -> Callable[[Any], Array] | None:
+def _scorer(model: Any, count: int, threshold: Threshold | None) -> Callable[[Any], Array] | None:
     """Class scores that rank the classes as `predict` does, or nearly."""
-    count = len(model.classes_)
+    if isinstance(dismantle(model).estimator, KMeans | MiniBatchKMeans):
+        return lambda data: -np.square(np.asarray(model.transform(data), dtype=np.float64))
     duels = getattr(model, "decision_function_shape", "") == "ovo" and count > 2
     by_margin = (
         hasattr(model, "decision_function") and not duels and not (threshold and threshold.on_probability)

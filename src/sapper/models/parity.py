@@ -19,6 +19,8 @@ _ROWS = 64
 def checked_core(reading: Reading, parts: Parts, encoder: Encoder, oracle: Oracle) -> Core:
     """The core, with any threshold applied, once it has matched the model's scores and predictions."""
     core, space = reading.core, encoder.space
+    if (core.rule.kind == "value") != (oracle.classes is None):
+        raise Unreadable("sapper reads this kind of model only with a single output")
     usual = _probes(space)
     points = np.vstack([usual, core.hard_points(encoder.base)])
     for rows in row_blocks(len(points), max(space.size, len(encoder.feature))):

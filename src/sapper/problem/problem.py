@@ -9,17 +9,18 @@ import numpy as np
 import pandas as pd
 
 from sapper._types import Array
-from sapper.errors import InputError, hint, plain
+from sapper.errors import InputError, hint, listing, plain
 from sapper.models.core import Core
 from sapper.models.model import Model, open_model
 from sapper.models.oracle import Oracle
 from sapper.problem.goal import Goal, WrongClass, WrongValue
+from sapper.problem.task_goals import ClassByRow, NearValue
 from sapper.threat import Threat
 from sapper.threat.domain import Domain
 from sapper.threat.rules import Rules, compile_rules
 from sapper.threat.space import Space
 from sapper.threat.table import Table
-from sapper.threat.threat import spending_limit
+from sapper.threat.threat import is_number, spending_limit
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ class Problem:
     """Everything that is the same for all methods and all batches.
 
     Attributes:
-        truth: Each row's true class, as a position in the oracle's classes, or its true value.
+        label: Each row's true class, as a position in the oracle's classes, or its true value.
+        truth: What the goal knows of each row: `label`, unless the goal is one of `task_goals`.
         predicted: The model's prediction for each unchanged row, in the same terms.
         attacked: The rows that the threat covers.
         time_limit: Seconds per row; may be infinite.
@@ -37,6 +39,7 @@ class Problem:
     threat: Threat
     model: Model
     goal: Goal
+    label: Array
     truth: Array
     predicted: Array
     attacked: Array
@@ -99,7 +102,7 @@ def compile_problem(
     time_limit: float = np.inf,
     certify: bool = True,
 ) -> Problem:
-    given = None if y is None else _checked_labels(y)
+    given = None if y is None else _checked_labels(y, "y")
     labels = (
         [] if given is None or threat.deviation is not None else [plain(label) for label in pd.unique(given)]
     )
@@ -108,18 +111,17 @@ def compile_problem(
     if given is not None and len(given) != n_rows:
         raise InputError(f"y: expected one label for each of {n_rows} rows, got {len(given)}")
     predicted = np.concatenate([oracle.predict(rows) for rows in opened.domain.originals()])
-    goal: Goal
+    aims = _row_targets(threat, n_rows)
     if oracle.classes is None:
-        if threat.source is not None or threat.target is not None:
-            raise InputError("source and target name classes, and a regression model has none")
-        truth = predicted if given is None else _values(given)
-        goal, attacked = WrongValue(float(threat.deviation or 0)), np.ones(n_rows, dtype=bool)
+        label = predicted if given is None else _values(given, "y")
+        goal, truth, attacked = _value_goal(threat, label, aims)
     else:
         if len(oracle.classes) == 1:  # a function that has given one label so far
-            oracle.classes += [label for label in threat.target or () if label not in oracle.classes]
-        truth = predicted if given is None else _positions(given, oracle.classes)
-        goal, attacked = _class_goal(threat, oracle.classes, truth)
-    problem = Problem(threat, opened, goal, truth, predicted, attacked, time_limit, certify)
+            wanted = dict.fromkeys(threat.target or threat.row_targets or ())
+            oracle.classes += [name for name in wanted if name not in oracle.classes]
+        label = predicted if given is None else _positions(given, oracle.classes, "y")
+        goal, truth, attacked = _class_goal(threat, oracle.classes, label, aims)
+    problem = Problem(threat, opened, goal, label, truth, predicted, attacked, time_limit, certify)
     problem.related(opened.domain.encode(np.arange(1)))  # refuses a faulty relation before any work is done
     return problem
 
@@ -143,29 +145,42 @@ def _is_text(X: Any) -> bool:
     return flat and any(isinstance(item, str) for item in islice(X, 100))
 
 
-def _checked_labels(y: Any) -> Array:
+def _checked_labels(y: Any, argument: str) -> Array:
     labels = np.asarray(y)
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     if labels.ndim != 1:
-        raise InputError(f"y: expected one label for each row, got shape {labels.shape}")
+        raise InputError(f"{argument}: expected one label for each row, got shape {labels.shape}")
     if pd.isna(labels).any():
-        raise InputError(f"y: row {int(pd.isna(labels).argmax())} has no label")
+        raise InputError(f"{argument}: row {int(pd.isna(labels).argmax())} has no label")
     return labels
 
 
-def _values(y: Array) -> Array:
+def _row_targets(threat: Threat, n_rows: int) -> Array | None:
+    if threat.row_targets is None:
+        return None
+    if threat.target is not None:
+        raise InputError("row_targets: give either this or target, not both")
+    if not isinstance(threat.row_targets, tuple) or len(threat.row_targets) != n_rows:
+        raise InputError(f"row_targets: expected a list or an array with one entry for each of {n_rows} rows")
+    return _checked_labels(np.array(threat.row_targets, dtype=object), "row_targets")
+
+
+def _values(y: Array, argument: str) -> Array:
     values = pd.to_numeric(y, errors="coerce").astype(np.float64)
     if not np.isfinite(values).all():
         row = int(np.isfinite(values).argmin())
-        raise InputError(f"y: row {row} holds {plain(y[row])!r}, and regression needs a finite number")
+        raise InputError(
+            f"{argument}: row {row} holds {plain(y[row])!r}, and regression needs a finite number"
+        )
     return values
 
 
-def _positions(y: Array, classes: list[Any]) -> Array:
+def _positions(y: Array, classes: list[Any], argument: str) -> Array:
     codes, distinct = pd.factorize(y)
     places = [
-        _position(label, classes, f"y: row {int((codes == k).argmax())}") for k, label in enumerate(distinct)
+        _position(label, classes, f"{argument}: row {int((codes == k).argmax())}")
+        for k, label in enumerate(distinct)
     ]
     return np.array(places)[codes]
 
@@ -178,14 +193,40 @@ def _position(label: Any, classes: list[Any], argument: str) -> int:
     raise InputError(f"{argument}: the model has no class {plain(label)!r}; {hint(label, classes)}")
 
 
-def _class_goal(threat: Threat, classes: list[Any], truth: Array) -> tuple[Goal, Array]:
+def _value_goal(threat: Threat, label: Array, aims: Array | None) -> tuple[Goal, Array, Array]:
+    """The goal, its `truth`, and the rows that it covers."""
+    if threat.source is not None:
+        raise InputError("source: it names classes, and a regression model has none")
+    deviation, attacked = float(threat.deviation or 0), np.ones(len(label), dtype=bool)
+    if aims is not None:
+        return NearValue(deviation), _values(aims, "row_targets"), attacked
+    if threat.target is None:
+        return WrongValue(deviation), label, attacked
+    if len(threat.target) != 1 or not (is_number(threat.target[0]) and np.isfinite(threat.target[0])):
+        raise InputError(f"target: for regression, expected one finite number, got {listing(threat.target)}")
+    return NearValue(deviation), np.full(len(label), float(threat.target[0])), attacked
+
+
+def _class_goal(
+    threat: Threat, classes: list[Any], label: Array, aims: Array | None
+) -> tuple[Goal, Array, Array]:
+    """The goal, its `truth`, and the rows that it covers. A row whose only target is its own class is left out."""
     source, targets = (
-        None if labels is None else tuple(_position(label, classes, name) for label in labels)
-        for name, labels in (("source", threat.source), ("target", threat.target))
+        None if names is None else tuple(_position(name, classes, argument) for name in names)
+        for argument, names in (("source", threat.source), ("target", threat.target))
     )
-    attacked = np.ones(len(truth), dtype=bool) if source is None else np.isin(truth, source)
-    if targets is not None and len(set(targets)) == 1:  # such a row has nowhere to go
-        attacked &= truth != targets[0]
+    attacked = np.ones(len(label), dtype=bool) if source is None else np.isin(label, source)
+    if aims is not None:
+        goal, wanted = (
+            ClassByRow(lead=threat.margin, n_classes=len(classes)),
+            _positions(aims, classes, "row_targets"),
+        )
+        attacked &= label != wanted
+        if not attacked.any():
+            raise InputError("row_targets: no row under attack has a target other than its own label")
+        return goal, goal.pack(label, wanted), attacked
+    if targets is not None and len(set(targets)) == 1:
+        attacked &= label != targets[0]
     if not attacked.any():
         raise InputError("source: no row has one of these labels and a target other than its own")
-    return WrongClass(targets, threat.margin), attacked
+    return WrongClass(targets, threat.margin), label, attacked

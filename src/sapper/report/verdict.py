@@ -68,6 +68,8 @@ def verdict(result: AuditResult) -> str:
     right = int(result.attacked.sum()) - result.counts["misclassified"]
     if not right:
         rows = _some(result.counts["misclassified"], result.counts["misclassified"])
+        if aim := _aim(result.threat):
+            return f"The model puts {rows} {aim} before any attack, so there is nothing to evade."
         wrong = f"wrong{_tolerance(result.threat)}"
         return f"The model gets {rows} {wrong} before any attack, so there is nothing to evade."
     sentences = _cheapest(result, right) if result.threat.budget is None else _within_budget(result)
@@ -95,17 +97,19 @@ def _within_budget(result: AuditResult) -> str:
     state = f"{_proved(result)} safe" if at_most else "safe"
     ceiling = f", though up to {percent(at_most)} may be" if counts["unknown"] else ""
     found = f"attacks broke {count(counts['evaded'], 'row') if counts['evaded'] else 'no row'}"
-    return (
-        f"{subject} {state} against {who}{ceiling}. With no attack the model gets "
-        f"{percent(result.clean_accuracy)} right{_tolerance(threat)}; {found}"
-        + (f", and {_unknown(counts['unknown'])}." if counts["unknown"] else ".")
+    clean = f"gets {percent(result.clean_accuracy)} right{_tolerance(threat)}"
+    if aim := _aim(threat):
+        clean = f"puts {percent(1 - result.clean_accuracy)} {aim}"
+    return f"{subject} {state} against {who}{ceiling}. With no attack the model {clean}; {found}" + (
+        f", and {_unknown(counts['unknown'])}." if counts["unknown"] else "."
     )
 
 
 def _cheapest(result: AuditResult, right: int) -> str:
     threat, counts, typical = result.threat, result.counts, typical_cost(result)
     who = f"An adversary who {_sight(threat)}" if _sight(threat) else "An adversary"
-    scope = f"that the model gets right{_tolerance(threat)}"
+    aim = _aim(threat)
+    scope = f"not yet {aim}" if aim else f"that the model gets right{_tolerance(threat)}"
     safe = f"{_proved(result)} safe at any cost"
     rest = [f"{count(counts['certified'], 'row is', 'rows are')} {safe}"] * bool(counts["certified"])
     rest += [_unknown(counts["unknown"])] * bool(counts["unknown"])
@@ -117,7 +121,9 @@ def _cheapest(result: AuditResult, right: int) -> str:
             f"No evasion was found{how} for the {count(right, 'row')} {scope}, but that alone is no proof."
         )
     else:
-        first = f"{who} can evade {_some(counts['evaded'], right)} {scope}, {_price(threat, typical)}."
+        rows = _some(counts["evaded"], right)
+        deed = f"bring the prediction {aim} for {rows} not yet there" if aim else f"evade {rows} {scope}"
+        first = f"{who} can {deed}, {_price(threat, typical)}."
         rest.insert(0, _floor(threat, typical))
     second = "; ".join(rest)
     return f"{first} {second[0].upper()}{second[1:]}."
@@ -168,6 +174,16 @@ def _features(cost: float) -> str:
 
 def _tolerance(threat: Threat) -> str:
     return "" if threat.deviation is None else f" (allowing an error of {number(threat.deviation, 6)})"
+
+
+def _aim(threat: Threat) -> str:
+    """Where the adversary wants a regression's output; empty for every other goal."""
+    if threat.deviation is None or (threat.target is None and threat.row_targets is None):
+        return ""
+    target = "the adversary's target" + (
+        "" if threat.target is None else f" of {number(threat.target[0], 6)}"
+    )
+    return f"within {number(threat.deviation, 6)} of {target}"
 
 
 def _sight(threat: Threat) -> str:

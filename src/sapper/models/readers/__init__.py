@@ -16,7 +16,7 @@ _BY_LIBRARY = {
     "xgboost": ("xgboost",),
     "lightgbm": ("lightgbm",),
     "catboost": ("catboost",),
-    "sklearn": ("linear", "smooth", "sklearn_trees"),
+    "sklearn": ("linear", "smooth", "sklearn_trees", "unsupervised"),
 }
 
 

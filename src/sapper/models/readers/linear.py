@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 from sklearn import naive_bayes, svm
-from sklearn.linear_model import SGDRegressor
+from sklearn.linear_model import SGDOneClassSVM, SGDRegressor
 from sklearn.linear_model._base import LinearClassifierMixin, LinearModel
 from sklearn.multiclass import OneVsRestClassifier
 
@@ -16,17 +16,27 @@ from sapper.models.linear import Linear, fold_linear, sum_epsilon
 from sapper.models.trees import Tree, fold_trees
 from sapper.threat.space import EPS32, EPS64
 
+SUPPORT_VECTOR_MACHINES = (svm.SVC, svm.NuSVC, svm.SVR, svm.NuSVR, svm.OneClassSVM)
+
 
 def read(estimator: Any, encoder: Encoder) -> Reading | None:
-    if is_stock(estimator, svm.SVC, svm.NuSVC, svm.SVR, svm.NuSVR) and estimator.kernel == "linear":
+    if is_stock(estimator, *SUPPORT_VECTOR_MACHINES) and estimator.kernel == "linear":
         rule, raw = support_vector_rule(estimator)
         weights = dense(estimator.coef_).T
         sizes = abs(estimator.support_vectors_).T @ abs(dense(estimator.dual_coef_)).sum(axis=0)
         sizes = np.broadcast_to(sizes[:, None], weights.shape)
         return Reading(fold_linear(encoder, rule, weights, estimator.intercept_, sizes), raw)
     if is_stock(estimator, LinearClassifierMixin, LinearModel, SGDRegressor) and hasattr(estimator, "coef_"):
-        core = fold_linear(encoder, rule_of(estimator), _coefficients(estimator), estimator.intercept_)
+        weights = _coefficients(estimator)
+        core = fold_linear(
+            encoder, rule_of(estimator, n_outputs=weights.shape[1]), weights, estimator.intercept_
+        )
         return Reading(core, getattr(estimator, "decision_function", estimator.predict))
+    if is_stock(estimator, SGDOneClassSVM):
+        core = fold_linear(
+            encoder, Rule("argmax", 2, last_wins=True), _coefficients(estimator), -estimator.offset_
+        )
+        return Reading(core, estimator.decision_function)
     if is_stock(estimator, OneVsRestClassifier) and all(
         is_stock(member, LinearClassifierMixin) for member in estimator.estimators_
     ):
@@ -47,6 +57,8 @@ def categories(estimator: Any, typed: list[int]) -> dict[int, list[Any]]:
 
 def support_vector_rule(estimator: Any) -> tuple[Rule, Any]:
     """How libsvm decides, and the function that gives the scores it decides from."""
+    if isinstance(estimator, svm.OneClassSVM):
+        return Rule("argmax", 2), estimator.decision_function
     if not hasattr(estimator, "classes_"):
         return Rule("value"), estimator.predict
     if len(estimator.classes_) == 2:
@@ -100,25 +112,35 @@ def _categorical(estimator: Any, encoder: Encoder) -> Core:
 
 
 def _gaussian(estimator: Any, encoder: Encoder) -> Core:
-    """Expand ``-(encoded - mean)**2 / (2 * variance)``. A 0/1 slot equals its own square."""
+    variance = estimator.var_.T.astype(np.float64)
+    logs = np.log(2 * np.pi * variance)
+    constant = np.log(estimator.class_prior_) - 0.5 * logs.sum(axis=0)
+    addends = (abs(logs) + 1).sum(axis=0)
+    return fold_squares(encoder, rule_of(estimator), estimator.theta_.T, 0.5 / variance, constant, addends)
+
+
+def fold_squares(
+    encoder: Encoder, rule: Rule, centres: Array, precision: Array, constant: Array, addends: Array
+) -> Linear:
+    """The core of ``constant - sum(precision * (encoded - centres)**2)``. A 0/1 slot equals its own square.
+
+    `centres` and `precision` are inputs by scores. `addends` is the size of the terms that make up `constant`.
+    """
     encoder.require_separate("the exact solver needs one term for each feature")
     affine, space = encoder.affine, encoder.space
-    variance = estimator.var_.T.astype(np.float64)
-    gap = affine.offset[:, None] - estimator.theta_.T
-    squares = affine.matrix.power(2) @ (-0.5 / variance)
+    gap, size = affine.offset[:, None] - centres, abs(affine.offset[:, None]) + abs(centres)
+    squares = affine.matrix.power(2) @ -precision
     numeric = (np.arange(len(squares)) < space.size)[:, None]
-    constant = np.log(estimator.class_prior_) - 0.5 * np.log(2 * np.pi * variance).sum(axis=0)
-    size = abs(affine.offset[:, None]) + abs(estimator.theta_.T)
-    epsilon = 2 * sum_epsilon(encoder, estimator.var_.T)
+    epsilon = 2 * sum_epsilon(encoder, centres)
     return Linear(
         space=space,
-        rule=rule_of(estimator),
-        weights=affine.matrix @ (-gap / variance) + np.where(numeric, 0, squares),
+        rule=rule,
+        weights=affine.matrix @ (-2 * gap * precision) + np.where(numeric, 0, squares),
         curvature=np.where(numeric, squares, 0),
-        bias=constant - 0.5 * (gap**2 / variance).sum(axis=0),
-        rounding=epsilon * (abs(affine.matrix) @ (size / variance)),
+        bias=constant - (gap**2 * precision).sum(axis=0),
+        rounding=epsilon * (abs(affine.matrix) @ (2 * size * precision)),
         curvature_rounding=epsilon * abs(squares),
-        bias_error=epsilon * (abs(np.log(2 * np.pi * variance)) + size**2 / variance + 1).sum(axis=0),
+        bias_error=epsilon * (addends + 2 * (size**2 * precision).sum(axis=0)),
     )
 
 

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from sklearn import ensemble, tree
 from sklearn.dummy import DummyClassifier, DummyRegressor
+from sklearn.ensemble._iforest import _average_path_length
 
 from sapper._types import Array
-from sapper.models.core import Reading, Unreadable, is_stock, rule_of
+from sapper.models.core import Reading, Rule, Unreadable, is_stock, rule_of
 from sapper.models.encoder import Encoder
 from sapper.models.trees import Tree, fold_trees, last_single
 from sapper.threat.space import EPS64
@@ -36,6 +37,8 @@ def read(estimator: Any, encoder: Encoder) -> Reading | None:
         return _boosted(estimator, encoder)
     if is_stock(estimator, *_HISTOGRAM):
         return _histogram(estimator, encoder)
+    if is_stock(estimator, ensemble.IsolationForest):
+        return _isolation(estimator, encoder)
     return None
 
 
@@ -60,15 +63,38 @@ def plain_tree(member: Any, value: Array, outputs: Any, columns: Array | None = 
 def _averaged(estimator: Any, encoder: Encoder) -> Reading:
     members = getattr(estimator, "estimators_", [estimator])
     columns = getattr(estimator, "estimators_features_", [None] * len(members))
-    rule, count = rule_of(estimator), len(members)
-    if rule.kind == "value":
-        trees = [plain_tree(m, m.tree_.value[:, 0] / count, [1], c) for m, c in zip(members, columns)]
-        return Reading(fold_trees(encoder, rule, trees, np.zeros(2), 4 * EPS64), estimator.predict)
+    rule, count = rule_of(estimator, n_outputs=members[0].n_outputs_), len(members)
+    if not hasattr(estimator, "classes_"):
+        scores = range(rule.n_classes) or [1]
+        trees = [plain_tree(m, m.tree_.value[:, :, 0] / count, scores, c) for m, c in zip(members, columns)]
+        return Reading(
+            fold_trees(encoder, rule, trees, np.zeros(scores[-1] + 1), 4 * EPS64), estimator.predict
+        )
     # A bagged tree has columns only for the classes in its sample.
     outputs = [m.classes_.astype(int) if m is not estimator else range(rule.n_classes) for m in members]
     trees = [plain_tree(m, m.tree_.value[:, 0], o, c) for m, o, c in zip(members, outputs, columns)]
     core = fold_trees(encoder, rule, trees, np.zeros(rule.n_classes), EPS64, voting=True)
     return Reading(core, lambda encoded: estimator.predict_proba(encoded) * count, voters=count)
+
+
+def _isolation(estimator: Any, encoder: Encoder) -> Reading:
+    """A row is normal when ``-2**(-depth / usual)`` reaches `offset_`: when its summed depth reaches a level."""
+    usual = len(estimator.estimators_) * float(_average_path_length([estimator._max_samples])[0])
+    if not usual:
+        raise Unreadable("each of its trees was grown from a single row")
+    level = -usual * np.log2(-estimator.offset_)
+    subsampled = estimator._max_features != estimator.n_features_in_
+    trees = [
+        plain_tree(member, (depth + rest - 1.0)[:, None], [1], columns if subsampled else None)
+        for member, columns, depth, rest in zip(
+            estimator.estimators_,
+            estimator.estimators_features_,
+            estimator._decision_path_lengths,
+            estimator._average_path_length_per_tree,
+        )
+    ]
+    core = fold_trees(encoder, Rule("argmax", 2, last_wins=True), trees, np.array([0, -level]), 8 * EPS64)
+    return Reading(core, lambda encoded: -usual * np.log2(-estimator.score_samples(encoded)) - level)
 
 
 def _adaboost(estimator: Any, encoder: Encoder) -> Reading:

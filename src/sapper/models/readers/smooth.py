@@ -4,7 +4,6 @@ from copy import copy
 from typing import Any
 
 import numpy as np
-from sklearn import svm
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 from sapper._types import Array
@@ -14,7 +13,7 @@ from sapper.models.encoder import Affine, Encoder, dense
 from sapper.models.linear import sum_epsilon
 from sapper.models.network import Layer, Network
 from sapper.models.radial import Radial
-from sapper.models.readers.linear import support_vector_rule
+from sapper.models.readers.linear import SUPPORT_VECTOR_MACHINES, support_vector_rule
 from sapper.threat.space import EPS32, EPS64
 
 _MOST_CELLS = 2**25  # support vectors are held dense
@@ -23,20 +22,21 @@ _MOST_CELLS = 2**25  # support vectors are held dense
 def read(estimator: Any, encoder: Encoder) -> Reading | None:
     if is_stock(estimator, MLPClassifier, MLPRegressor):
         return _perceptron(estimator, encoder)
-    if is_stock(estimator, svm.SVC, svm.NuSVC, svm.SVR, svm.NuSVR) and estimator.kernel != "linear":
+    if is_stock(estimator, *SUPPORT_VECTOR_MACHINES) and estimator.kernel != "linear":
         return _kernel_machine(estimator, encoder)
     return None
 
 
 def _perceptron(estimator: Any, encoder: Encoder) -> Reading:
-    if estimator.n_outputs_ > 1 and estimator.out_activation_ != "softmax":
+    count = estimator.n_outputs_
+    if count > 1 and estimator.out_activation_ == "logistic":
         raise Unreadable("it has several outputs per row")
-    rule, sums = rule_of(estimator), list(zip(estimator.coefs_, estimator.intercepts_))
+    rule, sums = rule_of(estimator, n_outputs=count), list(zip(estimator.coefs_, estimator.intercepts_))
     activations = [ACTIVATIONS[estimator.activation]] * (len(sums) - 1)
     dtype, bare = estimator.coefs_[0].dtype, copy(estimator)
     if estimator.out_activation_ == "exp":
         activations.append(ACTIVATIONS["exp"])
-        sums.append((np.ones((1, 1), dtype), np.zeros(1, dtype)))
+        sums.append((np.eye(count, dtype=dtype), np.zeros(count, dtype)))
     else:
         bare.out_activation_ = "identity"
     # A classifier decides from probabilities, which cannot tell logits apart that are this close.
@@ -52,7 +52,7 @@ def _kernel_machine(estimator: Any, encoder: Encoder) -> Reading:
     rule, raw = support_vector_rule(estimator)
     vectors, weights, bias = dense(estimator.support_vectors_), _duals(estimator, rule), estimator.intercept_
     if estimator.kernel == "rbf":
-        return Reading(_radial(encoder, rule, vectors, estimator._gamma, weights, bias), raw)
+        return Reading(fold_radial(encoder, rule, vectors, estimator._gamma, weights, bias), raw)
     activation = power(estimator.degree) if estimator.kernel == "poly" else ACTIVATIONS["tanh"]
     sums = [(estimator._gamma * vectors.T, np.full(len(vectors), float(estimator.coef0))), (weights, bias)]
     return Reading(_network(encoder, rule, sums, [activation], 0.0), raw)
@@ -99,9 +99,10 @@ def _network(
     )
 
 
-def _radial(
+def fold_radial(
     encoder: Encoder, rule: Rule, vectors: Array, gamma: float, weights: Array, bias: Array
 ) -> Radial:
+    """The core of ``exp(-gamma * |encoded - vectors|**2) @ weights + bias``."""
     weights, bias = _as_scores(rule, weights, bias)
     affine, scale, middle = encoder.affine, np.sqrt(gamma), vectors.mean(axis=0)
     epsilon = scale * (encoder.epsilon + 16 * EPS64)
