@@ -18,7 +18,8 @@ class PlainMilp:
     def __init__(self, model, X, bounds):
         self.forest = forest = compile_problem(model, X, None, sapper.Threat(bounds=bounds)).core
         self.bounds, self.n_cells = bounds, len(forest.top)
-        self.leaves = np.flatnonzero(forest.split < 0)
+        reachable = np.union1d(forest.roots, forest.children[forest.split >= 0])  # XGBoost keeps pruned nodes
+        self.leaves = reachable[forest.split[reachable] < 0]
         place = dict(zip(self.leaves.tolist(), range(self.n_cells, self.n_cells + len(self.leaves))))
         rows = []  # (coefficients, low, high)
 

@@ -13,7 +13,7 @@ factor     = number | column | `any column name` | "-" factor | "(" sum ")"
 import math
 import re
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 from typing import NoReturn, TypeAlias
 
 from sapper.errors import InputError
@@ -40,6 +40,18 @@ class Inequality:
         return Inequality(tuple((term, -c) for term, c in self.terms), -self.constant, not self.strict)
 
 
+@dataclass(frozen=True)
+class _Joined:
+    """All of some conditions, or any of them."""
+
+    every: bool
+    parts: list["_Condition"]
+
+    def negated(self) -> "_Joined":
+        return _Joined(not self.every, [part.negated() for part in self.parts])
+
+
+_Condition: TypeAlias = Inequality | _Joined
 #: Every clause must hold, and a clause holds when any of its inequalities does.
 Clauses: TypeAlias = list[tuple[Inequality, ...]]
 
@@ -78,41 +90,42 @@ class _Parser:
 
     def relation(self) -> Clauses:
         if self.take("if"):
-            premise = self.negation(self.condition())
+            premise = self.condition()
             self.expect("then")
-            clauses = self.either(premise, self.condition())
+            whole: _Condition = _Joined(False, [premise.negated(), self.condition()])
         else:
-            clauses = self.condition()
+            whole = self.condition()
         if self.tokens[self.at][0] != "end":
             self.unexpected("the end")
-        return clauses
+        return self.clauses(whole)
 
-    def condition(self) -> Clauses:
-        clauses = self.conjunction()
+    def condition(self) -> _Condition:
+        parts = [self.conjunction()]
         while self.take("or"):
-            clauses = self.either(clauses, self.conjunction())
-        return clauses
+            parts.append(self.conjunction())
+        return _Joined(False, parts)
 
-    def conjunction(self) -> Clauses:
-        clauses = self.test()
+    def conjunction(self) -> _Condition:
+        parts = [self.test()]
         while self.take("and"):
-            clauses += self.test()
-        return clauses
+            parts.append(self.test())
+        return _Joined(True, parts)
 
-    def test(self) -> Clauses:
+    def test(self) -> _Condition:
         self.descend()
+        test: _Condition
         if self.take("not"):
-            clauses = self.negation(self.test())
+            test = self.test().negated()
         elif self.opens_condition():
             self.expect("(")
-            clauses = self.condition()
+            test = self.condition()
             self.expect(")")
         elif self.tokens[self.at + 2][0] == "text" and self.tokens[self.at][0] in ("word", "quoted"):
-            clauses = self.category_test()
+            test = self.category_test()
         else:
-            clauses = self.comparisons()
+            test = self.comparisons()
         self.depth -= 1
-        return clauses
+        return test
 
     def opens_condition(self) -> bool:
         """Whether the next token is a bracket around a comparison, not around arithmetic."""
@@ -127,16 +140,16 @@ class _Parser:
                 return True
         return False
 
-    def category_test(self) -> Clauses:
+    def category_test(self) -> _Condition:
         column = self.tokens[self.at][1]
         self.at += 1
         symbol = self.take("==", "=", "!=") or self.unexpected("== or != before a category")
         holds = Inequality((((column, self.tokens[self.at][1][1:-1]), -1.0),), 0.5, False)
         self.at += 1
-        return [(holds.negated() if symbol == "!=" else holds,)]
+        return holds.negated() if symbol == "!=" else holds
 
-    def comparisons(self) -> Clauses:
-        clauses: Clauses = []
+    def comparisons(self) -> _Condition:
+        parts: list[_Condition] = []
         left = self.sum()
         while symbol := self.take(*_COMPARISONS):
             right = self.sum()
@@ -148,15 +161,12 @@ class _Parser:
             if not terms:
                 self.fail("a comparison needs a column; put backticks around a name such as `3`")
             at_most, below = Inequality(terms, constant, False), Inequality(terms, constant, True)
-            above, at_least = at_most.negated(), below.negated()
-            if symbol == "!=":
-                clauses.append((below, above))
-            elif symbol in ("==", "="):
-                clauses += [(at_most,), (at_least,)]
-            else:
-                clauses.append(({"<=": at_most, "<": below, ">=": at_least, ">": above}[symbol],))
+            equal = _Joined(True, [at_most, below.negated()])
+            meanings: dict[str, _Condition] = {"<=": at_most, "<": below, "==": equal, "=": equal}
+            opposites = {">": "<=", ">=": "<", "!=": "=="}
+            parts.append(meanings[symbol] if symbol in meanings else meanings[opposites[symbol]].negated())
             left = right
-        return clauses or self.unexpected("a comparison such as <=")
+        return _Joined(True, parts or self.unexpected("a comparison such as <="))
 
     def sum(self) -> _Sum:
         total = self.product()
@@ -193,16 +203,15 @@ class _Parser:
         self.depth -= 1
         return value
 
-    def either(self, first: Clauses, second: Clauses) -> Clauses:
-        if len(first) * len(second) > MAX_CLAUSES:
+    def clauses(self, condition: _Condition) -> Clauses:
+        if isinstance(condition, Inequality):
+            return [(condition,)]
+        parts = [self.clauses(part) for part in condition.parts]
+        if (sum if condition.every else math.prod)(map(len, parts)) > MAX_CLAUSES:
             self.fail(f"it expands to more than {MAX_CLAUSES} clauses; split it into several relations")
-        return [a + b for a, b in product(first, second)]
-
-    def negation(self, clauses: Clauses) -> Clauses:
-        negated: Clauses = [()]
-        for clause in clauses:
-            negated = self.either(negated, [(inequality.negated(),) for inequality in clause])
-        return negated
+        if condition.every:
+            return list(chain(*parts))
+        return [tuple(chain(*choice)) for choice in product(*parts)]
 
     def take(self, *symbols: str) -> str:
         kind, text = self.tokens[self.at]

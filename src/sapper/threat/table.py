@@ -112,7 +112,7 @@ def is_numeric(dtype: Any) -> bool:
 
 def _normalised(X: Any, argument: str) -> Any:
     if isinstance(X, pd.DataFrame):
-        return X.infer_objects() if (X.dtypes == np.dtype(object)).any() else X
+        return _with_numbers_found(X)
     if sparse.issparse(X) and X.ndim == 2:
         return X.tocsr()
     try:
@@ -128,4 +128,14 @@ def _normalised(X: Any, argument: str) -> Any:
         )
     if array.dtype.kind == "c":
         raise InputError(f"{argument}: complex numbers are not supported")
-    return array if array.dtype.kind in "biuf" else pd.DataFrame(array, dtype=object).infer_objects()
+    return array if array.dtype.kind in "biuf" else _with_numbers_found(pd.DataFrame(array, dtype=object))
+
+
+def _with_numbers_found(frame: pd.DataFrame) -> pd.DataFrame:
+    """Give a numeric dtype to object columns that hold numbers. Text stays as it is, None and all."""
+    frame = frame.copy(deep=False)
+    for c in np.flatnonzero(frame.dtypes == np.dtype(object)):
+        kind = pd.api.types.infer_dtype(frame.iloc[:, c], skipna=True)
+        if kind in ("integer", "floating", "mixed-integer-float", "decimal"):
+            frame.isetitem(c, pd.to_numeric(frame.iloc[:, c]))
+    return frame

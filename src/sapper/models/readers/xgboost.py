@@ -12,6 +12,7 @@ from scipy import sparse
 from scipy.special import logit
 
 from sapper._types import Array
+from sapper.errors import InputError
 from sapper.models.core import Reading, Rule, Unreadable, is_stock
 from sapper.models.encoder import Encoder, category_codes
 from sapper.models.trees import Tree, fold_trees, last_single
@@ -120,6 +121,11 @@ def _stored_categories(model: dict[str, Any]) -> dict[int, list[Any]]:
 def _band(missing: float, encoder: Encoder) -> tuple[float, float] | None:
     """The ordinary values that count as missing: the model's `missing`, or zero in a sparse matrix."""
     absent = sparse.issparse(encoder.sample)
+    rows = encoder.space.codec.table
+    if absent and rows.is_sparse and not rows.data.data.all():
+        raise InputError(
+            "X: XGBoost tells stored zeros from absent ones; call X.eliminate_zeros(), or pass dense rows"
+        )
     if absent and not (np.isnan(missing) or missing == 0):
         raise Unreadable(f"both zero and {missing} count as missing")
     if not np.isnan(missing):
