@@ -7,7 +7,7 @@ import numpy as np
 from sapper._types import Array
 from sapper.attacks.query.ascent import ascend
 from sapper.attacks.query.search import Front, QueryAttack, Search, require_count
-from sapper.attacks.query.shrink import FINE, shrink
+from sapper.attacks.query.shrink import FINE, retreat, shrink
 from sapper.attacks.query.start import ZOOMS, far_points, find_start
 from sapper.attacks.query.swap import refit, swap
 
@@ -38,19 +38,22 @@ class CoordinateGreedy(QueryAttack):
         require_count("patience", self.patience)
 
     def attack(self, search: Search, rows: Array) -> None:
-        upper, reserve = search.batch.upper, np.minimum(search.left // 20, 200)
-        search.left -= reserve
         first = Front(search, rows, witnessed=True)
         find_start(first)
-        shrink(first)
-        centre, idle, todo = search.x.copy(), np.zeros(len(search.x), dtype=int), rows
-        while (todo := todo[search.live(todo) & (idle[todo] < self.patience)]).size:
-            before = upper[todo]
-            centre[todo] = _explore(search, todo, centre[todo], idle[todo])
-            swap(Front(search, todo, witnessed=True))
-            idle[todo] = np.where(upper[todo] < 0.995 * before, 0, idle[todo] + 1)
-        search.left += reserve
+        retreat(first, first.evading())
+        with search.sparing(0.75 if search.has_scores else 0):
+            shrink(first)
+        with search.sparing(0.05, 200):
+            self._improve(search, rows)
         shrink(Front(search, rows, witnessed=True), tolerance=FINE)
+
+    def _improve(self, search: Search, rows: Array) -> None:
+        upper, centre, idle = search.batch.upper, search.x.copy(), np.zeros(len(search.x), dtype=int)
+        while (rows := rows[search.live(rows) & (idle[rows] < self.patience)]).size:
+            before = upper[rows]
+            centre[rows] = _explore(search, rows, centre[rows], idle[rows])
+            swap(Front(search, rows, witnessed=True))
+            idle[rows] = np.where(upper[rows] < 0.995 * before, 0, idle[rows] + 1)
 
 
 def _explore(search: Search, rows: Array, centre: Array, idle: Array) -> Array:

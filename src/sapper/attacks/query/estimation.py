@@ -44,7 +44,7 @@ class GradientEstimation(QueryAttack):
         return why_no_scores(problem)
 
     def attack(self, search: Search, rows: Array) -> None:
-        descent, upper = _Descent(search, rows), search.batch.upper
+        descent, upper = _Descent(search), search.batch.upper
         while (todo := rows[search.live(rows) & (descent.idle[rows] < self.patience)]).size:
             before, peak = upper[todo], descent.peak[todo]
             descent.round(todo)
@@ -56,7 +56,7 @@ class GradientEstimation(QueryAttack):
 class _Descent:
     """Each row's centre, the margin there, the running gradient, and the highest margin short of an evasion."""
 
-    def __init__(self, search: Search, rows: Array) -> None:
+    def __init__(self, search: Search) -> None:
         self.search, self.centre = search, search.x.copy()
         self.gradient = np.zeros((len(search.x), len(search.space.slot_feature)))
         self.idle, self.peak = np.zeros(len(search.x), dtype=int), np.full(len(search.x), -1e300)

@@ -38,11 +38,9 @@ class HopSkipJump(QueryAttack):
         probes = int(np.clip(search.space.mutable.sum() // 2, 12, 128))
         rounds = int(np.clip(_MEMORY // (probes * slots), 1, _ROUNDS_KEPT))
         size = max(_MEMORY // (probes * rounds * slots), 1)
-        reserve = np.minimum(search.left // 20, 100)
-        search.left -= reserve
-        for group in search.groups(rows, size):
-            _walk(Front(search, group, witnessed=True), _Normal(search, len(group), probes, rounds))
-        search.left += reserve
+        with search.sparing(0.05, 100):
+            for group in search.groups(rows, size):
+                _walk(Front(search, group, witnessed=True), _Normal(search, len(group), probes, rounds))
         shrink(Front(search, rows, witnessed=True), tolerance=FINE)
 
 

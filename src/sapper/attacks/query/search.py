@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -160,6 +161,16 @@ class Search:
 
     def mended(self, rows: Array, z: Array) -> Array:
         return repair(self.batch.problem.rules, self.x[rows], z)
+
+    @contextmanager
+    def sparing(self, share: float, most: float = np.inf) -> Iterator[None]:
+        """Keep a share of each row's queries, at most `most`, and of the time, for later."""
+        reserve, deadline = np.minimum(np.floor(share * self.left), most), self.deadline
+        self.deadline = share * time.perf_counter() + (1 - share) * deadline
+        self.left -= reserve
+        yield
+        self.left += reserve
+        self.deadline = deadline
 
     def groups(self, rows: Array, size: int) -> Iterator[Array]:
         """The rows, `size` at a time, each group with its own share of the time."""

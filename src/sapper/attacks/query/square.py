@@ -34,16 +34,14 @@ class SquareSearch(QueryAttack):
         return why_no_scores(problem)
 
     def attack(self, search: Search, rows: Array) -> None:
-        reserve = np.minimum(search.left // 10, 200) * (search.limit == np.inf)
-        search.left -= reserve
         if search.limit == np.inf:
             first = Front(search, rows, witnessed=True)
             find_start(first)
             retreat(first, first.evading())
         walk = _Walk(search)
-        while (todo := rows[search.live(rows)]).size:
-            walk.step(todo)
-        search.left += reserve
+        with search.sparing(0.1 if search.limit == np.inf else 0, 200):
+            while (todo := rows[search.live(rows)]).size:
+                walk.step(todo)
         shrink(Front(search, rows, witnessed=True), tolerance=FINE)
 
 
