@@ -6,15 +6,23 @@ from typing import TYPE_CHECKING, Any
 from sapper.errors import InputError, SoundnessError
 
 if TYPE_CHECKING:
-    from sapper.auditing import AuditResult, audit
+    from sapper.auditing import AuditResult, KnowledgeComparison, audit, compare_knowledge
     from sapper.threat import Threat
 
-__all__ = ["AuditResult", "InputError", "SoundnessError", "Threat", "audit"]
+__all__ = [
+    "AuditResult",
+    "InputError",
+    "KnowledgeComparison",
+    "SoundnessError",
+    "Threat",
+    "audit",
+    "compare_knowledge",
+]
 __version__ = "0.1.0"
 
 # Loaded on first use, so that `sapper --help` does not wait for NumPy and scikit-learn.
-_HOMES = {"AuditResult": "auditing", "audit": "auditing", "Threat": "threat"}
-_PACKAGES = ("attacks", "certify", "datasets", "solvers")
+_HOMES = dict.fromkeys(__all__, "auditing") | {"Threat": "threat"}
+_PACKAGES = ("attacks", "certify", "datasets", "detectors", "solvers", "tasks")
 
 
 def __getattr__(name: str) -> Any:

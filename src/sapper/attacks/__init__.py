@@ -2,6 +2,7 @@
 
 from sapper.attacks.biggio import Biggio
 from sapper.attacks.gradient import GradientSearch
+from sapper.attacks.mimicry import Mimicry
 from sapper.attacks.query import (
     CoordinateGreedy,
     GradientEstimation,
@@ -11,6 +12,8 @@ from sapper.attacks.query import (
     Nelson,
     SquareSearch,
 )
+from sapper.attacks.surrogate import Surrogate
+from sapper.attacks.transfer import Transfer
 
 __all__ = [
     "Biggio",
@@ -20,6 +23,9 @@ __all__ = [
     "HopSkipJump",
     "LowdMeek",
     "LowdMeekLine",
+    "Mimicry",
     "Nelson",
     "SquareSearch",
+    "Surrogate",
+    "Transfer",
 ]
