@@ -68,8 +68,8 @@ def verdict(result: AuditResult) -> str:
     right = int(result.attacked.sum()) - result.counts["misclassified"]
     if not right:
         rows = _some(result.counts["misclassified"], result.counts["misclassified"])
-        if aim := _aim(result.threat):
-            return f"The model puts {rows} {aim} before any attack, so there is nothing to evade."
+        if where := aim(result.threat):
+            return f"The model puts {rows} {where} before any attack, so there is nothing to evade."
         wrong = f"wrong{_tolerance(result.threat)}"
         return f"The model gets {rows} {wrong} before any attack, so there is nothing to evade."
     sentences = _cheapest(result, right) if result.threat.budget is None else _within_budget(result)
@@ -98,8 +98,8 @@ def _within_budget(result: AuditResult) -> str:
     ceiling = f", though up to {percent(at_most)} may be" if counts["unknown"] else ""
     found = f"attacks broke {count(counts['evaded'], 'row') if counts['evaded'] else 'no row'}"
     clean = f"gets {percent(result.clean_accuracy)} right{_tolerance(threat)}"
-    if aim := _aim(threat):
-        clean = f"puts {percent(1 - result.clean_accuracy)} {aim}"
+    if where := aim(threat):
+        clean = f"puts {percent(1 - result.clean_accuracy)} {where}"
     return f"{subject} {state} against {who}{ceiling}. With no attack the model {clean}; {found}" + (
         f", and {_unknown(counts['unknown'])}." if counts["unknown"] else "."
     )
@@ -108,8 +108,8 @@ def _within_budget(result: AuditResult) -> str:
 def _cheapest(result: AuditResult, right: int) -> str:
     threat, counts, typical = result.threat, result.counts, typical_cost(result)
     who = f"An adversary who {_sight(threat)}" if _sight(threat) else "An adversary"
-    aim = _aim(threat)
-    scope = f"not yet {aim}" if aim else f"that the model gets right{_tolerance(threat)}"
+    where = aim(threat)
+    scope = f"not yet {where}" if where else f"that the model gets right{_tolerance(threat)}"
     safe = f"{_proved(result)} safe at any cost"
     rest = [f"{count(counts['certified'], 'row is', 'rows are')} {safe}"] * bool(counts["certified"])
     rest += [_unknown(counts["unknown"])] * bool(counts["unknown"])
@@ -122,7 +122,7 @@ def _cheapest(result: AuditResult, right: int) -> str:
         )
     else:
         rows = _some(counts["evaded"], right)
-        deed = f"bring the prediction {aim} for {rows} not yet there" if aim else f"evade {rows} {scope}"
+        deed = f"bring the prediction {where} for {rows} not yet there" if where else f"evade {rows} {scope}"
         first = f"{who} can {deed}, {_price(threat, typical)}."
         rest.insert(0, _floor(threat, typical))
     second = "; ".join(rest)
@@ -176,7 +176,7 @@ def _tolerance(threat: Threat) -> str:
     return "" if threat.deviation is None else f" (allowing an error of {number(threat.deviation, 6)})"
 
 
-def _aim(threat: Threat) -> str:
+def aim(threat: Threat) -> str:
     """Where the adversary wants a regression's output; empty for every other goal."""
     if threat.deviation is None or (threat.target is None and threat.row_targets is None):
         return ""

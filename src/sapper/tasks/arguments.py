@@ -1,0 +1,44 @@
+"""Checks of the plain numbers and arrays that the tasks take."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from sapper._types import Array
+from sapper.errors import InputError, first_line
+from sapper.threat.threat import is_number
+
+
+def finite(values: Any, argument: str, ndim: int | None = None) -> Array:
+    """A float64 copy."""
+    try:
+        array = np.array(values, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{argument}: expected numbers ({first_line(error)})") from None
+    if not array.size or ndim not in (None, array.ndim):
+        kind = {None: "some numbers", 0: "a number", 1: "a list of numbers", 2: "rows of numbers"}[ndim]
+        raise InputError(f"{argument}: expected {kind}, got shape {array.shape}")
+    for place in np.argwhere(~np.isfinite(np.atleast_1d(array)))[:1]:
+        where = ", ".join(f"{axis} {i}" for axis, i in zip(("row", "column")[: array.ndim], place))
+        raise InputError(f"{argument}: {where or 'it'} is not a finite number")
+    return array
+
+
+def spread(values: Any, argument: str, shape: tuple[int, ...]) -> Array:
+    """Finite numbers, broadcast to a shape."""
+    array = finite(values, argument)
+    try:
+        return np.broadcast_to(array, shape)
+    except ValueError:
+        raise InputError(f"{argument}: shape {array.shape} does not fit {shape}") from None
+
+
+def require_count(value: Any, argument: str, least: int = 1) -> None:
+    if not (is_number(value) and isinstance(value, Integral) and value >= least):
+        raise InputError(f"{argument}: expected a whole number that is {least} or more, got {value!r}")
+
+
+def require_penalty(value: Any) -> None:
+    if not (is_number(value) and 0 <= value < np.inf):
+        raise InputError(f"penalty: expected a number that is 0 or more, got {value!r}")
