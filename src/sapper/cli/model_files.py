@@ -104,6 +104,19 @@ def _lightgbm(path: Path) -> Any:
     return _library("lightgbm").Booster(model_str=re.sub(r"\ntree_sizes=.*", "", text, count=1))
 
 
+def _catboost(path: Path) -> Any:
+    catboost = _library("catboost")
+    classifies = len(catboost.CatBoost().load_model(str(path)).classes_) > 0
+    estimator = catboost.CatBoostClassifier() if classifies else catboost.CatBoostRegressor()
+    return estimator.load_model(str(path))
+
+
+def _onnx(path: Path) -> Any:
+    from sapper.models.onnx import load_onnx
+
+    return load_onnx(path)
+
+
 def _pickle(path: Path) -> Any:
     return _library("joblib").load(path)
 
@@ -112,5 +125,7 @@ FORMATS = (
     Format("a skops file", (".skops",), _skops),
     Format("an XGBoost model", (".json", ".ubj"), _xgboost),
     Format("a LightGBM model", (".txt", ".lgb"), _lightgbm),
+    Format("a CatBoost model", (".cbm",), _catboost),
+    Format("an ONNX model", (".onnx",), _onnx),
     Format("a pickle", (".pkl", ".pickle", ".joblib", ".sav"), _pickle, runs_code=True),
 )

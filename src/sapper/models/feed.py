@@ -1,7 +1,8 @@
 """Match the user's columns to those that the model was fitted on."""
 
+import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,12 +21,22 @@ class Feed:
     Attributes:
         columns: For each input of the model, its column in the table; -1 for an unused one that is absent.
         names: The column labels to hand over, or None to leave them as they are.
+        whole: The inputs that the model refuses as floats, even where they hold whole numbers.
     """
 
     columns: Array
     names: Any = None
+    whole: tuple[int, ...] = ()
 
     def __call__(self, data: Any) -> Any:
+        data = self._arranged(data)
+        if not (self.whole and isinstance(data, np.ndarray | pd.DataFrame)):
+            return data
+        frame = pd.DataFrame(data)
+        cells = frame.iloc[:, list(self.whole)].select_dtypes("floating")
+        return frame.astype({name: np.int64 for name, column in cells.items() if (column % 1 == 0).all()})
+
+    def _arranged(self, data: Any) -> Any:
         if self.names is None:
             return data
         if not isinstance(data, pd.DataFrame):
@@ -38,9 +49,22 @@ def library_class(model: Any, library: str, name: str) -> bool:
     return library in sys.modules and isinstance(model, getattr(sys.modules[library], name))
 
 
+def has_classes(model: Any) -> bool:
+    """Whether a model names its classes. CatBoost's regressors have an empty list of them."""
+    classes = getattr(model, "classes_", None)
+    return classes is not None and len(classes) > 0
+
+
 def match_columns(model: Any, first_step: Any, table: Table) -> Feed:
+    feed = _matched(model, first_step, table)
+    if library_class(first_step, "catboost", "CatBoost"):
+        return replace(feed, whole=tuple(first_step.get_cat_feature_indices()))
+    return feed
+
+
+def _matched(model: Any, first_step: Any, table: Table) -> Feed:
     everything = np.arange(table.n_columns)
-    names, count = _fitted_columns(model)
+    names, count = _fitted_columns(model, first_step)
     if names is None or not table.named or not all(isinstance(name, str) for name in table.names):
         if count is not None and count != table.n_columns:
             raise InputError(
@@ -49,8 +73,9 @@ def match_columns(model: Any, first_step: Any, table: Table) -> Feed:
         if names is not None and not table.is_sparse:
             return Feed(everything, names)
         return Feed(everything, range(count) if count is not None and table.named else None)
-    # LightGBM stores names with underscores for spaces.
-    places = {name.replace(" ", "_"): j for j, name in enumerate(table.names)}
+    # LightGBM stores names with underscores for spaces, and skl2onnx for most punctuation too.
+    places = {re.sub(r"[^\w+]|^(?=\d)", "_", name): j for j, name in enumerate(table.names)}
+    places |= {name.replace(" ", "_"): j for j, name in enumerate(table.names)}
     places |= {name: j for j, name in enumerate(table.names)}
     columns = np.array([places.get(name, -1) for name in names])
     needed = everything[:0] if (columns >= 0).all() else _needed(first_step, len(names))
@@ -67,7 +92,7 @@ def match_columns(model: Any, first_step: Any, table: Table) -> Feed:
 
 def needed_names(model: Any, first_step: Any) -> list[str] | None:
     """The names of the columns that a model reads, if it was fitted on named columns."""
-    names = _fitted_columns(model)[0]
+    names = _fitted_columns(model, first_step)[0]
     return None if names is None else [names[k] for k in _needed(first_step, len(names))]
 
 
@@ -88,11 +113,15 @@ def _needed(first_step: Any, count: int) -> Array:
     return np.unique(np.concatenate(used))
 
 
-def _fitted_columns(model: Any) -> tuple[list[str] | None, int | None]:
+def _fitted_columns(model: Any, first_step: Any) -> tuple[list[str] | None, int | None]:
     if library_class(model, "xgboost", "Booster"):
         names, count = model.feature_names, model.num_features()
     elif library_class(model, "lightgbm", "Booster"):
         names, count = model.feature_name(), model.num_feature()
+    elif library_class(first_step, "catboost", "CatBoost"):
+        if not first_step.is_fitted():
+            raise InputError(f"model: this {type(first_step).__name__} is not fitted yet")
+        names, count = first_step.feature_names_, len(first_step.feature_names_)
     else:
         names, count = getattr(model, "feature_names_in_", None), getattr(model, "n_features_in_", None)
     # The boosting libraries make up names for columns that had none.
