@@ -50,6 +50,10 @@ def _white_box(problem: Problem) -> list[Step]:
         (solvers.TreeSolver(), None),
         (solvers.Milp(), None),
         (attacks.GradientSearch(), solvable),
+        (
+            attacks.HopSkipJump(share=0.4),
+            readable or ("the model gives scores" if problem.oracle.has_scores else None),
+        ),
         (attacks.CoordinateGreedy(share=0.8), readable),
         (certify.Crown(), None),
         (certify.RadialBound(), None),
@@ -59,7 +63,9 @@ def _white_box(problem: Problem) -> list[Step]:
 
 
 def _by_queries(problem: Problem) -> list[Method]:
-    return [attacks.CoordinateGreedy()]
+    if problem.threat.access == "scores" and problem.oracle.has_scores:
+        return [attacks.CoordinateGreedy(share=0.9), attacks.SquareSearch()]
+    return [attacks.HopSkipJump(share=0.5), attacks.CoordinateGreedy(share=0.8), attacks.HopSkipJump()]
 
 
 def _requested(method: Method, problem: Problem) -> Step:

@@ -13,6 +13,7 @@ from sapper.auditing.findings import Findings, assemble
 from sapper.auditing.planner import Step, plan
 from sapper.auditing.result import AuditResult
 from sapper.errors import InputError
+from sapper.models.forest import Forest
 from sapper.problem.batch import Batch, Method
 from sapper.problem.problem import Problem, compile_problem
 from sapper.threat import Threat
@@ -88,7 +89,10 @@ def _batch_size(problem: Problem, n_rows: int) -> int:
 
     It does not depend on the number of workers, so neither do the results.
     """
-    return max(1, min(max(n_rows // 16, 64), _BATCH_CELLS // problem.domain.width))
+    usual = 64
+    if isinstance(problem.core, Forest) and not problem.threat.relations:  # larger forests have dearer rows
+        usual = min(max(2**19 // len(problem.core.split), 16), 512)
+    return max(1, min(max(n_rows // 16, usual), _BATCH_CELLS // problem.domain.width))
 
 
 def _run(problem: Problem, steps: list[Step], rows: Array, seed: list[int]) -> Findings:
