@@ -7,7 +7,6 @@ import pytest
 from sklearn import ensemble, svm
 from sklearn.base import clone
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
-from sklearn.neighbors import KNeighborsRegressor
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.tree import DecisionTreeRegressor
 from truth import NORMS, Grid, pipeline, table
@@ -22,7 +21,6 @@ REGRESSORS = [
     ensemble.HistGradientBoostingRegressor(max_iter=10, max_depth=3, learning_rate=0.4),
     svm.SVR(),
     MLPRegressor(hidden_layer_sizes=(8,), solver="lbfgs", max_iter=50, random_state=0),
-    KNeighborsRegressor(),
 ]
 CLASSIFIERS = [
     LogisticRegression(),

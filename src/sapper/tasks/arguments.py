@@ -35,7 +35,7 @@ def spread(values: Any, argument: str, shape: tuple[int, ...]) -> Array:
 
 
 def require_count(value: Any, argument: str, least: int = 1) -> None:
-    if not (is_number(value) and isinstance(value, Integral) and value >= least):
+    if not (is_number(value) and value >= least and isinstance(value, Integral)):
         raise InputError(f"{argument}: expected a whole number that is {least} or more, got {value!r}")
 
 

@@ -138,7 +138,8 @@ def fold_squares(
         weights=affine.matrix @ (-2 * gap * precision) + np.where(numeric, 0, squares),
         curvature=np.where(numeric, squares, 0),
         bias=constant - (gap**2 * precision).sum(axis=0),
-        rounding=epsilon * (abs(affine.matrix) @ (2 * size * precision)),
+        # Solvers take a slot without rounding to have no effect, so a square about 0 must have some.
+        rounding=epsilon * (abs(affine.matrix) @ (2 * size * precision) + abs(squares)),
         curvature_rounding=epsilon * abs(squares),
         bias_error=epsilon * (addends + 2 * (size**2 * precision).sum(axis=0)),
     )

@@ -73,7 +73,7 @@ def _with_rounded_square(core: Linear, encoder: Encoder, whitener: Array, epsilo
         core,
         curvature=np.zeros_like(core.weights),
         curvature_rounding=by_slot * np.ones(len(core.bias)),
-        rounding=core.rounding + by_slot * (np.arange(len(by_slot)) >= core.space.size)[:, None],
+        rounding=core.rounding + by_slot,
         bias_error=core.bias_error + 2 * epsilon * (times(offset, whitener) ** 2).sum(),
     )
 
