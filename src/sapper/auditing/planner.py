@@ -33,6 +33,8 @@ def plan(problem: Problem, methods: Sequence[Method] | None = None) -> list[Step
     """The default plan, or the user's own methods once each has agreed to the problem."""
     if methods is not None:
         return [_requested(method, problem) for method in methods]
+    if problem.domain.kind == "objects":
+        return [Step(attacks.Genetic())]
     if problem.threat.access == "white-box":
         return [Step(certify.SmallestMove()), *_white_box(problem)]
     steps = [Step(certify.SmallestMove()), *(Step(m, m.unsupported(problem)) for m in _by_queries(problem))]

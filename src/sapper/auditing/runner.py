@@ -39,9 +39,10 @@ def audit(
     """Bracket, for every row, the cost of the cheapest evasion.
 
     Args:
-        model: A fitted scikit-learn estimator or pipeline, an XGBoost or LightGBM model, or a function from a
-            batch of rows to labels or scores.
-        X: The rows: a NumPy array, a pandas frame or a sparse matrix.
+        model: A fitted scikit-learn estimator or pipeline, an XGBoost, LightGBM or CatBoost model, an ONNX
+            file or session, or a function from a batch of rows to labels or scores.
+        X: The rows: a NumPy array, a pandas frame, a sparse matrix, a list of texts, or, for a threat with
+            mutations, a list of any objects.
         y: Their true labels. None takes the model's own predictions.
         threat: What the adversary may do. Default: ``Threat()``.
         time_limit: Seconds per row. None sets no limit.
