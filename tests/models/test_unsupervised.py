@@ -9,6 +9,7 @@ from sklearn.ensemble import IsolationForest
 from sklearn.linear_model import SGDOneClassSVM
 from sklearn.neighbors import LocalOutlierFactor, NearestCentroid
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from truth import NORMS, Grid, pipeline, table
 
 import sapper
@@ -63,7 +64,7 @@ def test_exact_models_close_on_the_brute_force_answer(estimator):
     for norm, constraints in zip(NORMS, ["plain", "everything", "prices", "one-way"]):
         grid = Grid.of(norm, constraints)
         result = sapper.audit(model, X, None, grid.threat(), time_limit=None)
-        assert not result.notes
+        assert "queries alone" not in " ".join(result.notes)
         grid.check(result, model.predict, X, model.predict(X), closed=True)
 
 
@@ -158,6 +159,34 @@ def test_a_far_move_that_only_rounding_rewards_is_never_ruled_out():
     model = NearestCentroid().fit([[0, 0], [0.5, 0], [4, 0], [4.5, 0]], [0, 0, 1, 1])
     assert model.predict([[4.0, 1e12]]) == 0
     assert sapper.audit(model, [[4.0, 0.0]], None, Threat("l2", immutable=[0])).lower[0] < 1e12
+
+
+@pytest.mark.parametrize(
+    ("estimator", "budget", "words"),
+    [
+        (
+            CentroidDetector(),
+            None,
+            "An adversary can reverse the detector's decision on all 30 rows, typically",
+        ),
+        (
+            cluster.KMeans(2, random_state=0),
+            None,
+            "An adversary can move all 30 rows to another cluster, typically",
+        ),
+        (cluster.KMeans(2, random_state=0), 99, "who can spend 99. Attacks broke 30 rows."),
+    ],
+)
+def test_the_verdict_fits_the_task(estimator, budget, words):
+    assert words in sapper.audit(clone(estimator).fit(POINTS), FRESH, None, Threat("l2", budget)).verdict()
+
+
+def test_anomalies_reach_a_thin_normal_region_without_a_normal_row_to_go_by():
+    X, spam = sapper.datasets.load_spambase()
+    X = X.filter(like="word_freq")
+    model = make_pipeline(StandardScaler(), PCADetector(0.8, false_alarm_rate=0.1)).fit(X[spam == 0][::4])
+    caught = X[(spam == 1) & (model.predict(X) == -1)][:10]
+    assert sapper.audit(model, caught, None, Threat("l2", bounds=(0, 100))).counts["evaded"] == 10
 
 
 def test_a_detectors_labels_can_be_renamed():

@@ -15,6 +15,12 @@ from sapper.problem.problem import Problem
 from sapper.problem.task_goals import NearValue
 
 _EXTRA = "extra "
+#: How a result says that its model is not a classifier.
+TASK_NOTES = {
+    "anomalies": "The model is an anomaly detector. Its first label, usually -1, is an anomaly; its second is normal.",
+    "clusters": "The model is a clustering. Its labels stand for its clusters.",
+    "actions": "The model's outputs were read as the values of actions, and the highest as its choice.",
+}
 
 
 @dataclass(frozen=True)
@@ -131,12 +137,12 @@ def _notes(problem: Problem, unruly: Array) -> list[str]:
         notes.append(
             "Rows whose prediction is on the adversary's target as they stand count as misclassified."
         )
-    if problem.oracle.actions:
-        notes.append("The model's outputs were read as the values of actions, and the highest as its choice.")
     if unruly.any():
         rows = np.flatnonzero(unruly)
         notes.append(
             f"Rows that break a relation as they stand: {len(rows)} ({listing(rows)}). Their witnesses obey every "
             "relation, and their lower bounds assume none."
         )
+    if problem.oracle.task:
+        notes.append(TASK_NOTES[problem.oracle.task])
     return notes

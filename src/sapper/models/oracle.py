@@ -21,6 +21,7 @@ from sapper.threat.domain import Domain
 from sapper.threat.space import Space
 
 Output = Literal["labels", "values", "logits", "probabilities"]
+Task = Literal["anomalies", "clusters", "actions"]
 REFUSED = -1
 _MOST_RETRIES = 64
 
@@ -32,7 +33,7 @@ class Oracle:
         output: What `call` returns. One column of logits or probabilities stands for the second of two classes.
         classes: The labels; None for regression. A function that returns labels may add to them.
         scorer: For a model that returns labels, another method of it that gives class scores.
-        actions: Whether the model is a regressor whose outputs were taken for the values of actions.
+        task: What the classes stand for, where the model is known not to be a classifier.
     """
 
     def __init__(
@@ -43,9 +44,9 @@ class Oracle:
         classes: list[Any] | None,
         scorer: Callable[[Any], Array] | None = None,
         *,
-        actions: bool = False,
+        task: Task | None = None,
     ) -> None:
-        self.actions = actions
+        self.task = task
         self.call, self.feed, self.output, self.classes, self.scorer = call, feed, output, classes, scorer
         self._lock = threading.Lock()  # the user's model need not be thread-safe
 
@@ -152,7 +153,7 @@ def consult(
         )
     if output is None and hasattr(model, "__sklearn_tags__") and is_regressor(model):
         output = "values"
-    own = _own_classes(model)
+    own, task = _own_classes(model)
     if regression and (own is not None or output not in (None, "values")):
         raise InputError("deviation: this model is a classifier, and deviation is for regression")
     if regression:
@@ -163,15 +164,17 @@ def consult(
             raise InputError(
                 "deviation: for a regression model, the threat must say what error counts as an evasion"
             )
-        return Oracle(call, feed, "logits", _name_outputs(count, labels, classes), actions=True)
+        return Oracle(call, feed, "logits", _name_outputs(count, labels, classes), task="actions")
     if own is not None:
         scorer = _scorer(model, len(own), threshold)
         if classes is None:
-            return Oracle(call, feed, "labels", own, scorer)
+            return Oracle(call, feed, "labels", own, scorer, task=task)
         if len(classes) != len(own):
             raise InputError(f"classes: the model has {len(own)} classes, not {len(classes)}")
         names, codes = np.array(classes, dtype=object), pd.Index(own)
-        return Oracle(lambda data: names[codes.get_indexer(call(data))], feed, "labels", classes, scorer)
+        return Oracle(
+            lambda data: names[codes.get_indexer(call(data))], feed, "labels", classes, scorer, task=task
+        )
     if output is None:
         output, count = _recognise(Oracle(call, feed, "values", None), domain, labels)
     if output == "labels" and not count:
@@ -183,22 +186,23 @@ def consult(
     return Oracle(call, feed, output, classes)
 
 
-def _own_classes(model: Any) -> list[Any] | None:
+def _own_classes(model: Any) -> tuple[list[Any] | None, Task | None]:
     """The labels of a classifier, an anomaly detector or a clustering."""
     final = dismantle(model).estimator
+    task: Task | None
     if hasattr(model, "classes_"):
-        own = model.classes_
+        own, task = model.classes_, None
     elif isinstance(final, OutlierMixin):
-        own = [-1, 1]
+        own, task = [-1, 1], "anomalies"
     elif isinstance(final, GaussianMixture | BayesianGaussianMixture):
-        own = range(len(final.means_))
+        own, task = range(len(final.means_)), "clusters"
     elif hasattr(final, "cluster_centers_"):
-        own = range(len(final.cluster_centers_))
+        own, task = range(len(final.cluster_centers_)), "clusters"
     else:
-        return None
+        return None, None
     if len(own) < 2 or np.ndim(own[0]):
         raise InputError("model: it must predict one label per row, out of two or more classes")
-    return [plain(label) for label in own]
+    return [plain(label) for label in own], task
 
 
 def _booster(model: Any) -> tuple[Callable[[Any], Any], Output, int] | None:

@@ -6,9 +6,16 @@ from typing import Any
 import numpy as np
 
 from sapper.auditing import AuditResult
+from sapper.auditing.findings import TASK_NOTES
 from sapper.report import evasions
 from sapper.report.words import count, number, percent
 from sapper.threat import Threat
+
+_DEEDS = {
+    "anomalies": "reverse the detector's decision on {}",
+    "clusters": "move {} to another cluster",
+    "actions": "change the chosen action for {}",
+}
 
 
 @dataclass(frozen=True)
@@ -100,16 +107,20 @@ def _within_budget(result: AuditResult) -> str:
     clean = f"gets {percent(result.clean_accuracy)} right{_tolerance(threat)}"
     if where := aim(threat):
         clean = f"puts {percent(1 - result.clean_accuracy)} {where}"
-    return f"{subject} {state} against {who}{ceiling}. With no attack the model {clean}; {found}" + (
-        f", and {_unknown(counts['unknown'])}." if counts["unknown"] else "."
-    )
+    outcome = found.capitalize() if _deed(result) else f"With no attack the model {clean}; {found}"
+    rest = f", and {_unknown(counts['unknown'])}" if counts["unknown"] else ""
+    return f"{subject} {state} against {who}{ceiling}. {outcome}{rest}."
 
 
 def _cheapest(result: AuditResult, right: int) -> str:
     threat, counts, typical = result.threat, result.counts, typical_cost(result)
     who = f"An adversary who {_sight(threat)}" if _sight(threat) else "An adversary"
-    where = aim(threat)
-    scope = f"not yet {where}" if where else f"that the model gets right{_tolerance(threat)}"
+    scope = f"that the model gets right{_tolerance(threat)}"
+    deed = f"evade {{}} {scope}"
+    if where := aim(threat):
+        scope, deed = f"not yet {where}", f"bring the prediction {where} for {{}} not yet there"
+    elif own := _deed(result):
+        scope, deed = "attacked", own
     safe = f"{_proved(result)} safe at any cost"
     rest = [f"{count(counts['certified'], 'row is', 'rows are')} {safe}"] * bool(counts["certified"])
     rest += [_unknown(counts["unknown"])] * bool(counts["unknown"])
@@ -121,12 +132,17 @@ def _cheapest(result: AuditResult, right: int) -> str:
             f"No evasion was found{how} for the {count(right, 'row')} {scope}, but that alone is no proof."
         )
     else:
-        rows = _some(counts["evaded"], right)
-        deed = f"bring the prediction {where} for {rows} not yet there" if where else f"evade {rows} {scope}"
-        first = f"{who} can {deed}, {_price(threat, typical)}."
+        first = f"{who} can {deed.format(_some(counts['evaded'], right))}, {_price(threat, typical)}."
         rest.insert(0, _floor(threat, typical))
     second = "; ".join(rest)
     return f"{first} {second[0].upper()}{second[1:]}."
+
+
+def _deed(result: AuditResult) -> str | None:
+    """What an evasion does to a model that has no right answers to lose, with a gap for the rows."""
+    if result.counts["misclassified"]:
+        return None
+    return next((_DEEDS[task] for task, note in TASK_NOTES.items() if note in result.notes), None)
 
 
 def _price(threat: Threat, typical: TypicalCost) -> str:

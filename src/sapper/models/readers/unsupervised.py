@@ -1,6 +1,6 @@
 """Models that go by distance: clusterings, Gaussian mixtures and their kin, and sapper's own anomaly detectors."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,17 @@ from sapper.models.network import Layer, Network
 from sapper.models.readers.linear import fold_squares
 from sapper.models.readers.smooth import fold_radial
 from sapper.threat.space import EPS32, EPS64
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Quadratic(Network):
+    """A network of squared distances. Its `centres` start searches that have no row of the wanted label to go by."""
+
+    centres: Array
+
+    @property
+    def landmarks(self) -> Array:
+        return self.centres
 
 
 def read(estimator: Any, encoder: Encoder) -> Reading | None:
@@ -163,7 +174,11 @@ def _quadratic(
     layer = Layer(*encoder.affine.fold(inner, -shift), epsilon * size, epsilon * bias_size, power(2))
     weights = np.repeat(shares, [whitener.shape[1] for _, whitener in forms], axis=0)
     cancelled = 8 * reach**2 @ np.abs(weights) if expanded else 0
-    return Network(
+    matrix, offset = encoder.affine.matrix[: encoder.space.size], encoder.affine.offset
+    lengths = matrix.power(2).sum(axis=1)
+    return _Quadratic(
+        centres=np.array([matrix @ (centre - offset) for centre, _ in forms])
+        / np.where(lengths > 0, lengths, np.inf),
         space=encoder.space,
         rule=rule,
         layers=[layer],
