@@ -6,7 +6,7 @@ DATA_FOLDER holds spambase.csv.gz and pdf_contagio.csv.gz, at any depth. ART mus
 correctly predicted test rows within [0, 1], on one thread, and a point counts only if the model's own `predict`
 changes. sapper is timed as the whole `audit` call, with its default plan. It reads the model's weights, while
 HopSkipJump only queries it: ART has no gradients for a pipeline or an `MLPClassifier`. Its own random starts fail
-on over half of the rows of most of these models, so it starts from the nearest row of the other class.
+on many rows, so it runs again from the nearest row of the other class. Medians are over the rows that it evades.
 """
 
 import argparse
@@ -24,17 +24,9 @@ from sklearn.svm import SVC
 import sapper
 
 NORMS = {"l2": 2, "linf": np.inf}
-HEAD = [
-    "Data",
-    "Model",
-    "Norm",
-    "ART evades",
-    "ART median",
-    "ART ms/row",
-    "sapper evades",
-    "Median smaller by",
-]
-HEAD += ["ms/row", "Speed-up", "ms/row with proofs", "Speed-up with proofs", "Median lower/upper"]
+HEAD = ["Data", "Model", "Norm", "sapper ms/row", "with proofs", "Median lower/upper"]
+HEAD += ["ART at its defaults: rows evaded", "slower by", "sapper's median smaller by"]
+HEAD += ["ART given a start: rows evaded", "slower by", "sapper's median smaller by"]
 
 
 def models():
@@ -47,22 +39,24 @@ def distances(model, X, Z, norm):
 
 
 def compare(model, X, y, norm):
-    attack = HopSkipJump(SklearnClassifier(model, clip_values=(0, 1)), norm=NORMS[norm], verbose=False)
-    gaps = np.linalg.norm(X[:, None] - X, NORMS[norm], axis=2)
-    starts = X[np.where(y[:, None] != y, gaps, np.inf).argmin(axis=1)]
-    found, peer_seconds = timed(attack.generate, X, x_adv_init=starts)
-    theirs = distances(model, X, found, norm)
     threat = sapper.Threat(norm=norm, bounds=(0, 1))
-    (quick, quick_seconds), (proved, proved_seconds) = (
+    (_, quick_seconds), (proved, seconds) = (
         timed(sapper.audit, model, X, y, threat, certify=certify, n_jobs=1) for certify in (False, True)
     )
-    ours = distances(model, X, quick.adversarial, norm)
-    assert (proved.lower <= np.minimum(ours, theirs)).all(), "an attack got inside a proved bound"
-    cells = [np.isfinite(theirs).sum(), f"{np.median(theirs):.4f}", f"{1000 * peer_seconds / len(X):.0f}"]
-    cells += [np.isfinite(ours).sum(), f"{1 - np.median(ours) / np.median(theirs):.0%}"]
-    for seconds in (quick_seconds, proved_seconds):
-        cells += [f"{1000 * seconds / len(X):.2f}", f"{peer_seconds / seconds:.0f}x"]
-    return [*cells, f"{np.median(proved.lower / proved.upper):.2f}"]
+    ours = distances(model, X, proved.adversarial, norm)
+    assert np.isfinite(ours).all(), "sapper left a row standing"
+    cells = [f"{1000 * total / len(X):.2f}" for total in (quick_seconds, seconds)]
+    cells.append(f"{np.median(proved.lower / proved.upper):.2f}")
+    attack = HopSkipJump(SklearnClassifier(model, clip_values=(0, 1)), norm=NORMS[norm], verbose=False)
+    gaps = np.linalg.norm(X[:, None] - X, NORMS[norm], axis=2)
+    for start in ({}, {"x_adv_init": X[np.where(y[:, None] != y, gaps, np.inf).argmin(axis=1)]}):
+        found, peer_seconds = timed(attack.generate, X, **start)
+        theirs = distances(model, X, found, norm)
+        assert (proved.lower <= theirs).all(), "an attack got inside a proved bound"
+        both = np.isfinite(theirs)
+        smaller = 1 - np.median(ours[both]) / np.median(theirs[both])
+        cells += [f"{both.sum()} of {len(X)}", f"{peer_seconds / seconds:.0f}x", f"{smaller:.0%}"]
+    return cells
 
 
 def main():
