@@ -13,6 +13,7 @@ from sapper.errors import listing
 from sapper.problem.batch import Batch, Proof
 from sapper.problem.problem import Problem
 from sapper.problem.task_goals import NearValue
+from sapper.threat.objects import Objects
 
 _EXTRA = "extra "
 #: How a result says that its model is not a classifier.
@@ -143,6 +144,8 @@ def _notes(problem: Problem, unruly: Array) -> list[str]:
             f"Rows that break a relation as they stand: {len(rows)} ({listing(rows)}). Their witnesses obey every "
             "relation, and their lower bounds assume none."
         )
+    if isinstance(problem.domain, Objects):
+        notes += problem.domain.notes
     if problem.oracle.task:
         notes.append(TASK_NOTES[problem.oracle.task])
     return notes

@@ -4,6 +4,7 @@ import json
 import threading
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -15,7 +16,7 @@ from sklearn.mixture import BayesianGaussianMixture, GaussianMixture
 from sapper._types import Array
 from sapper.errors import InputError, first_line, listing, plain
 from sapper.models.core import padded
-from sapper.models.feed import Feed, library_class
+from sapper.models.feed import Feed, has_classes, library_class
 from sapper.models.parts import Threshold, dismantle
 from sapper.threat.domain import Domain
 from sapper.threat.space import Space
@@ -190,7 +191,7 @@ def _own_classes(model: Any) -> tuple[list[Any] | None, Task | None]:
     """The labels of a classifier, an anomaly detector or a clustering."""
     final = dismantle(model).estimator
     task: Task | None
-    if hasattr(model, "classes_"):
+    if has_classes(model):
         own, task = model.classes_, None
     elif isinstance(final, OutlierMixin):
         own, task = [-1, 1], "anomalies"
@@ -206,7 +207,7 @@ def _own_classes(model: Any) -> tuple[list[Any] | None, Task | None]:
 
 
 def _booster(model: Any) -> tuple[Callable[[Any], Any], Output, int] | None:
-    """How to call a bare XGBoost or LightGBM booster, what it returns, and for how many classes."""
+    """How to call a bare XGBoost, LightGBM or CatBoost booster, what it returns, and for how many classes."""
     if library_class(model, "xgboost", "Booster"):
         learner = json.loads(model.save_config())["learner"]
         objective, count = learner["objective"]["name"], int(learner["learner_model_param"]["num_class"])
@@ -217,6 +218,12 @@ def _booster(model: Any) -> tuple[Callable[[Any], Any], Output, int] | None:
         objective = model.model_to_string(num_iteration=1).partition("\nobjective=")[2]
         classifies = objective.startswith(("binary", "multiclass", "cross_entropy\n"))
         return model.predict, "probabilities" if classifies else "values", model.num_model_per_iteration()
+    if library_class(model, "catboost", "CatBoost") and not hasattr(
+        model, "score"
+    ):  # neither estimator class
+        if has_classes(model):
+            return partial(model.predict, prediction_type="Class"), "labels", len(model.classes_)
+        return model.predict, "values", 0
     return None
 
 

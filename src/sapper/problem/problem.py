@@ -12,6 +12,7 @@ from sapper._types import Array
 from sapper.errors import InputError, hint, listing, plain
 from sapper.models.core import Core
 from sapper.models.model import Model, open_model
+from sapper.models.onnx import adapt_onnx
 from sapper.models.oracle import Oracle
 from sapper.problem.goal import Goal, WrongClass, WrongValue
 from sapper.problem.task_goals import ClassByRow, NearValue
@@ -127,6 +128,7 @@ def compile_problem(
 
 
 def _open(model: Any, X: Any, threat: Threat, labels: list[Any], classes: list[Any] | None) -> Model:
+    model, threat = adapt_onnx(model, X, threat)
     if threat.mutations:
         from sapper.models.objects import open_object_model
 

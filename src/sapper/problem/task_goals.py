@@ -1,6 +1,6 @@
 """Goals that differ from row to row. Each reads the row's aim from `truth`."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
@@ -48,8 +48,9 @@ class ClassByRow(WrongClass):
     def routes(self, rule: Rule, truth: Array, *, sure: bool = False) -> list[Route]:
         own, target = np.divmod(truth, self.n_classes)
         groups = {int(wanted): np.flatnonzero(target == wanted) for wanted in np.unique(target)}
+        shared = WrongClass(**{field.name: getattr(self, field.name) for field in fields(WrongClass)})
         by_target = [
-            WrongClass((wanted,), self.lead).routes(rule, own[rows], sure=sure)
+            replace(shared, targets=(wanted,)).routes(rule, own[rows], sure=sure)
             for wanted, rows in groups.items()
         ]
         if not by_target:
