@@ -154,7 +154,6 @@ class Blending:
 
 def decode(packet: bytes) -> bytes:
     """The payload in a packet that `Blending` made, with or without padding."""
-    _codes(packet, "packet")
     payload = _parsed(packet)
     if payload is None:
         raise InputError(f"packet: this is not a whole blended packet of format {FORMAT_VERSION}")
@@ -166,6 +165,7 @@ def _decodes_back(original: bytes, changed: bytes) -> bool:
 
 
 def _parsed(packet: bytes) -> bytes | None:
+    _codes(packet, "packet")
     digits, sizes = packet[:16], packet[16:_TABLE_START]
     if len(set(digits)) < 16 or len(packet) < _TABLE_START or set(sizes) - set(digits):
         return None

@@ -29,8 +29,8 @@ class Genetic:
 
     This follows EvadeML (Xu, Qi and Evans, 2016): variants that fail the check die, the best scores breed by
     mutation alone, and a trace that worked on one object is replayed on the others. Unlike the paper, it goes
-    on after the first evasion: it replays the trace with steps left out, then searches among cheaper traces.
-    Where scores tie, as they all do when only labels are seen, the newest variants breed.
+    on after the first evasion: it replays the trace with steps left out and, if there is no budget,
+    searches among cheaper traces. Where scores tie, as all do when only labels are seen, the newest breed.
 
     It is a heuristic. Its only proof is that an evasion takes at least the cheapest mutation.
 
@@ -94,7 +94,7 @@ def _drive(batch: Batch, lineages: dict[int, "_Lineage"]) -> None:
 
 
 def _active(batch: Batch, rows: list[int]) -> Array:
-    waiting = np.intersect1d(batch.open_rows(), rows).astype(np.intp)
+    waiting = np.intersect1d(np.flatnonzero(~batch.closed), rows).astype(np.intp)
     return waiting[(batch.seconds_left(waiting) > 0) & (batch.queries_left(waiting) > 0)]
 
 
@@ -144,6 +144,8 @@ class _Lineage:
             if self.best is before:
                 return
             yield from self._shrink()
+            if self.batch.problem.threat.budget is not None:
+                return
 
     def share(self) -> None:
         """Put the row's best trace into the pool, in place of its last."""
