@@ -5,10 +5,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.model_selection import FixedThresholdClassifier
+from truth import NORMS, Grid, pipeline, table
 
 import sapper
 from sapper.cli.model_files import load_model
-from truth import NORMS, Grid, pipeline, table
 
 SETTINGS = {"iterations": 12, "depth": 3, "thread_count": 1, "allow_writing_files": False, "verbose": 0}
 ONE_HOT = {"cat_features": ["colour"], "one_hot_max_size": 4}

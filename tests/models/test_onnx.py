@@ -16,10 +16,10 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.svm import SVC
+from truth import Grid, table
 
 import sapper
 from sapper.models.onnx import load_onnx
-from truth import Grid, table
 
 X = np.random.default_rng(0).random((23, 2)).astype(np.float32)
 Y = (X.sum(axis=1) > 1).astype(int)

@@ -8,7 +8,6 @@ payload byte (2 digits) and the byte that stands for it; the substituted payload
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -41,9 +40,9 @@ class Blending:
     """
 
     def __init__(self, normal: Iterable[bytes], n: int = 1, block: int = 256) -> None:
-        if not (isinstance(n, Integral) and 1 <= n <= _LONGEST_GRAM):
+        if not (isinstance(n, int | np.integer) and 1 <= n <= _LONGEST_GRAM):
             raise InputError(f"n: expected a whole number from 1 to {_LONGEST_GRAM}, got {n!r}")
-        if not (isinstance(block, Integral) and block >= 1):
+        if not (isinstance(block, int | np.integer) and block >= 1):
             raise InputError(f"block: expected a number of bytes that is 1 or more, got {block!r}")
         samples = [_codes(sample, f"normal: row {row}") for row, sample in enumerate(normal)]
         if not any(len(sample) >= n for sample in samples):

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Generator
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any, ClassVar
 
 import numpy as np
@@ -50,7 +49,7 @@ class Genetic:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if not (isinstance(value, Integral) and value >= 1):
+            if not (isinstance(value, int | np.integer) and value >= 1):
                 raise InputError(f"{name}: expected a whole number that is 1 or more, got {value!r}")
 
     def unsupported(self, problem: Problem) -> str | None:
