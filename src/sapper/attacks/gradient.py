@@ -80,7 +80,7 @@ def _nearest_examples(hunt: Hunt) -> tuple[Array, Array]:
     examples = np.vstack(
         [problem.examples(truth, _EXAMPLES) for truth in {hunt.truth.min(), hunt.truth.max()}]
     )
-    wanted = problem.goal.met(hunt.core.rule.decide(hunt.scores(examples)), hunt.truth[:, None])
+    wanted = problem.goal.leads(hunt.core.rule, hunt.scores(examples), hunt.truth[:, None])
     cost = np.full(wanted.shape, np.inf)
     for block in row_blocks(len(cost), examples.size + 1):
         x = hunt.x[block, None]

@@ -81,7 +81,7 @@ def span(space: Space) -> Array:
     return np.maximum(length, space.step)
 
 
-def budget_scale(space: Space, radius: float) -> Array:
+def budget_scale(space: Space, radius: Array | float) -> Array:
     """A length for each feature, such that a vector of length 1 in these units about crosses the budget."""
     price = np.maximum(space.price_down, space.price_up)
     if space.norm == "l0":

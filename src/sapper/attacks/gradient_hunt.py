@@ -57,7 +57,7 @@ class Hunt:
         return np.concatenate([np.empty((0, len(self.core.bias))), *blocks])
 
     def evades(self, rows: Array, scores: Array) -> Array:
-        met = self.problem.goal.met(self.core.rule.decide(scores), self.truth[rows])
+        met = self.problem.goal.leads(self.core.rule, scores, self.truth[rows])
         return met & np.isfinite(scores).all(axis=1)
 
     def keep(self, rows: Array, z: Array, cost: Array) -> None:

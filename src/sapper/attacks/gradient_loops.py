@@ -76,7 +76,7 @@ def ascend(
     objective: Objective,
     moves: Moves,
     start: Tensor,
-    radius: float,
+    radius: Tensor | float,
     *,
     scale: Tensor,
     step: float,

@@ -10,7 +10,9 @@ import numpy as np
 from sapper._types import Array
 from sapper.errors import SoundnessError
 from sapper.models.oracle import REFUSED
+from sapper.problem.objective import Best
 from sapper.problem.problem import Problem
+from sapper.threat.space import Space
 
 #: A bracket this narrow, relative to its upper end, is closed.
 CLOSED = 1e-4
@@ -28,7 +30,8 @@ class Proof(IntEnum):
 class Method(Protocol):
     """An attack, a solver or a certifier: a frozen dataclass of settings with these two methods.
 
-    One for text or objects says so with a class attribute `kind`; see `Domain.kind`.
+    One for text or objects says so with a class attribute `kind`; see `Domain.kind`. One that works on
+    `Batch.hopeful_rows` says so with a class attribute `optimises`.
     """
 
     def unsupported(self, problem: Problem) -> str | None:
@@ -64,6 +67,7 @@ class Batch:
         x: The rows, as points.
         lower, upper: The brackets. `upper` may exceed the budget here; such witnesses are dropped at the end.
         witness, outcome: The point behind `upper`, and the model's prediction for it.
+        best: If the threat's objective is not the least cost, the evasions that serve it best.
         rounding: How much of the bracket's width is down to the model's precision.
         spent: Seconds used per row. A method that times rows one by one adds to this itself.
         extras: Further numbers by row, for `AuditResult.extras`.
@@ -81,6 +85,19 @@ class Batch:
         self.found_by, self.proved_by = np.full((2, len(rows)), "", dtype=object)
         self.extras: dict[str, Array] = {}
         self.method = ""
+        self.best = None
+        if problem.threat.objective != "least-cost":
+            self.best = Best(problem.threat, self.x, self.outcome)
+            self.extras |= {"margin": self.best.margin, "cost": self.best.cost, "objective": self.best.value}
+
+    @property
+    def chosen(self) -> tuple[Array, Array]:
+        """The points that the adversary takes, and the model's predictions for them."""
+        if self.best is None:
+            return self.witness, self.outcome
+        scored = ~np.isnan(self.best.value)
+        point = np.where(scored[:, None], self.best.point, self.witness)
+        return point, np.where(scored, self.best.outcome, self.outcome)
 
     @cached_property
     def unruly(self) -> Array:
@@ -106,6 +123,12 @@ class Batch:
             (self.lower <= limit) & (self.upper > limit) if limit < np.inf else ~self.closed
         )
 
+    def hopeful_rows(self) -> Array:
+        """The rows whose objective could still be served better: the open ones, if that is the least cost."""
+        if self.best is None:
+            return self.open_rows()
+        return np.flatnonzero((self.lower <= self.problem.limit) & np.isfinite(self.lower))
+
     def seconds_left(self, rows: Array) -> Array:
         return np.maximum(self.problem.time_limit - self.spent[rows], 0)
 
@@ -129,11 +152,11 @@ class Batch:
         if problem.threat.access != "white-box":
             asked[asked] = occurrence(rows[asked]) < self.queries_left(rows[asked])
             np.add.at(self.queries, rows[asked], 1)
+        strict, scores = not scores, scores or bool(problem.threat.margin) or self.best is not None
         scores = scores and problem.oracle.has_scores and problem.threat.access != "labels"
         places = np.flatnonzero(asked)
         predicted, found = problem.oracle.attempt(space, z if asked.all() else z[places], scores=scores)
-        with np.errstate(invalid="ignore", over="ignore"):
-            cost = np.where(asked, space.cost(x, z), np.inf)
+        cost = self._costs(x, z, asked)
         evades, margin = np.zeros(len(rows), dtype=bool), None
         if scores and found is not None:
             margin = np.full(len(rows), -np.inf)
@@ -141,10 +164,19 @@ class Batch:
         if predicted is None and margin is not None:
             # Scores came from another method than `predict`, which has the last word where it matters.
             evades = margin > 0
-            places = np.flatnonzero((margin >= 0) & (cost < self.upper[rows]))
+            matters = (cost < self.upper[rows]) | (
+                self.best is not None and self.best.beaten(rows, margin, cost)
+            )
+            may_evade = (margin >= 0) | (asked & (strict and not problem.threat.margin))
+            places = np.flatnonzero(may_evade & (matters | strict))
             predicted = problem.oracle.attempt(space, z[places])[0]
         assert predicted is not None
         evades[places] = problem.goal.met(predicted, self.truth[rows[places]])
+        if margin is not None and problem.threat.margin:
+            evades &= margin >= 0
+        if margin is not None and self.best is not None:
+            good = places[evades[places]]
+            self.best.keep(rows[good], z[good], margin[good], cost[good], predicted[evades[places]])
         better = np.flatnonzero(evades[places] & (cost[places] < self.upper[rows[places]]))
         better = better[np.argsort(cost[places[better]], kind="stable")]
         better = better[occurrence(rows[places[better]]) == 0]
@@ -168,6 +200,14 @@ class Batch:
         rows = rows[better]
         self.lower[rows], self.proof[rows], self.proved_by[rows] = bound[better], proof, self.method
         self._check(rows)
+
+    def _costs(self, x: Array, z: Array, asked: Array) -> Array:
+        domain = self.problem.domain
+        with np.errstate(invalid="ignore", over="ignore"):
+            cost = np.where(asked, domain.cost(x, z), np.inf)
+            if isinstance(domain, Space) and domain.surcharge is not None:
+                cost[asked] += domain.surcharge(x[asked], z[asked])
+        return cost
 
     def _check(self, rows: Array) -> None:
         for i in rows[self.upper[rows] < self.lower[rows]]:

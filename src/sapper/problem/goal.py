@@ -3,6 +3,7 @@
 `truth` holds each row's true class, as a position in the oracle's classes, or its true value.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -44,6 +45,15 @@ class Route:
 
 
 class Goal(ABC):
+    @property
+    def loose(self) -> bool:
+        """Whether the routes only roughly describe the evasions, beyond what the core's rule is to blame for."""
+        return False
+
+    def leads(self, rule: Rule, scores: Array, truth: Array) -> Array:
+        """Whether a core's scores make for an evasion. A column of truths gives a table, truths by points."""
+        return self.met(rule.decide(scores), truth)
+
     @abstractmethod
     def wrong(self, predicted: Array, truth: Array) -> Array:
         """Which predictions are mistakes, whether or not the adversary wants them."""
@@ -67,10 +77,30 @@ class Goal(ABC):
 
 @dataclass(frozen=True)
 class WrongClass(Goal):
-    """Any class but the true one, out of `targets` if there are any."""
+    """Any class but the true one, out of `targets` if there are any.
+
+    Attributes:
+        lead: By how much the best of those classes must lead all the rest, in the oracle's scores.
+        needed: In the core's scores, a lead that every evasion has...
+        enough: ...and one that makes an evasion; infinite if none is known.
+    """
 
     targets: tuple[int, ...] | None = None
     lead: float = 0.0
+    needed: float = 0.0
+    enough: float = 0.0
+
+    @property
+    def loose(self) -> bool:
+        return self.enough > self.needed * 1.001
+
+    def leads(self, rule: Rule, scores: Array, truth: Array) -> Array:
+        met = super().leads(rule, scores, truth)
+        return (
+            met & (self.margin(scores, truth) + self.lead >= self.enough)
+            if 0 < self.enough < math.inf
+            else met
+        )
 
     def wrong(self, predicted: Array, truth: Array) -> Array:
         return (predicted != truth) & (predicted != REFUSED)
@@ -80,16 +110,17 @@ class WrongClass(Goal):
 
     def wanted(self, n_classes: int, truth: Array) -> Array:
         """Rows by classes: the predictions that would be evasions."""
-        return self.met(np.arange(n_classes), truth[:, None])
+        return self.met(np.arange(n_classes), truth[..., None])
 
     def margin(self, scores: Array, truth: Array) -> Array:
         wanted = self.wanted(scores.shape[1], truth)
-        return np.where(wanted, scores, -np.inf).max(axis=1) - np.where(wanted, -np.inf, scores).max(axis=1)
+        best, rival = (np.where(side, scores, -np.inf).max(axis=-1) for side in (wanted, ~wanted))
+        return best - rival - self.lead
 
     def routes(self, rule: Rule, truth: Array, *, sure: bool = False) -> list[Route]:
         by_class = [self._ways(rule, own, sure) for own in range(rule.n_classes)]
         width = max(len(way) for ways in by_class for way in ways)
-        routes = []
+        lead, routes = self.enough if sure and self.enough < math.inf else self.needed, []
         for r in range(max(map(len, by_class))):
             # A margin is repeated where a class needs fewer than another.
             table = np.array(
@@ -97,7 +128,9 @@ class WrongClass(Goal):
             )
             plus, minus, strict = np.moveaxis(table[truth], -1, 0)
             valid = np.array([r < len(ways) for ways in by_class])[truth]
-            routes.append(Route(plus, minus, np.zeros(plus.shape), strict > 0, valid))
+            routes.append(
+                Route(plus, minus, np.full(plus.shape, 0.0 - lead), (strict > 0) & (lead == 0), valid)
+            )
         return [route for route in routes if route.valid.any()]
 
     def _ways(self, rule: Rule, own: int, sure: bool) -> list[list[tuple[int, int, int]]]:

@@ -42,7 +42,7 @@ class Exhaustive:
     def unsupported(self, problem: Problem) -> str | None:
         if problem.threat.access != "white-box":
             return "it needs white-box access"
-        if (problem.space.mutable & (problem.space.step == 0)).any():
+        if np.delete(problem.space.mutable & (problem.space.step == 0), problem.space.deletable).any():
             return "some features change without steps, so their values cannot be listed"
         return None
 
@@ -191,6 +191,7 @@ def _moves(space: Space, x: Array, radius: float, most: int) -> tuple[Array, Arr
     found, frontier = [], np.inf
     for sign, end, price in zip((-1, 1), space.limits(x), (space.price_down, space.price_up)):
         step = np.where(space.step > 0, space.step, 1)
+        step[space.deletable] = np.fmax(np.abs(x[space.deletable]), 1)
         priced = (price > 0) & ~space.categorical & (space.norm != "l0")
         length = np.divide(radius, price, out=np.full(space.size, np.inf), where=priced)
         count = np.nan_to_num(np.minimum(length, np.abs(end - x)) / step).max()

@@ -72,7 +72,10 @@ class Changes:
         used, which = np.unique(feature, return_inverse=True)
         names = pd.Series(np.array([str(space.names[j]) for j in used], dtype=object)[which], dtype=object)
         columns = {"row": rows[owner], "feature": names, "before": before, "after": after, "change": change}
-        return pd.DataFrame(columns | {"cost": space.feature_costs(x, z)[owner, feature]})
+        costs = space.feature_costs(x, z) + (
+            0 if space.surcharge is None else space.surcharge.by_feature(x, z)
+        )
+        return pd.DataFrame(columns | {"cost": costs[owner, feature]})
 
 
 def _patched(codec: Codec, rows: Array, columns: Array, values: Array) -> Any:

@@ -12,6 +12,7 @@ from sapper._types import Array
 from sapper.errors import InputError, hint, plain
 from sapper.threat.categories import find_categories, find_groups
 from sapper.threat.codec import Categories, Codec
+from sapper.threat.compile_variants import substitute_classes, with_reach, with_surcharge
 from sapper.threat.space import Space
 from sapper.threat.table import Table, is_numeric, row_blocks
 from sapper.threat.threat import Threat, is_number
@@ -22,14 +23,18 @@ BOUNDS_TOLERANCE = 1e-6
 
 def compile_space(threat: Threat, table: Table, known: Mapping[int, Sequence[Any]] | None = None) -> Space:
     """The space of `threat` over `table`. `known` gives, by column, the categories that the model knows."""
-    settings = _Settings(threat, table)
+    settings = Settings(threat, table)
     names, groups, column = settings.names, settings.groups, settings.column
     size = len(column)
     low, high = settings.bounds()
     categories = find_categories(threat, table, known or {}, column, groups, (low, high))
     categorical = np.isin(np.arange(size), list(categories))
 
-    flags = table.dtype_is(pd.api.types.is_bool_dtype)[column] & ~categorical
+    flags = table.dtype_is(pd.api.types.is_bool_dtype)[column]
+    classes = substitute_classes(settings)
+    for members in classes:
+        flags[members] = True
+    flags &= ~categorical
     low[flags], high[flags] = np.maximum(low[flags], 0), np.minimum(high[flags], 1)
     integer = (settings.chosen("integer") | flags) & ~categorical
     step = settings.per_feature("step", 0.0, _step)[0]
@@ -52,7 +57,8 @@ def compile_space(threat: Threat, table: Table, known: Mapping[int, Sequence[Any
         if found.choices == 0:
             rises[j] = falls[j] = False
 
-    whole = (~(rises | falls) | ((step > 0) & (step == np.rint(step)))) & ~categorical
+    deletable = threat.zero_only if isinstance(threat.zero_only, bool) else settings.chosen("zero_only")
+    whole = (~(rises | falls) | deletable | ((step > 0) & (step == np.rint(step)))) & ~categorical
     dtypes = _witness_dtypes(codec, whole, low, high)
     single = np.array([dtype in (np.float32, "Float32") for dtype in dtypes])[column] & ~categorical
     for bound in (low, high):
@@ -60,10 +66,11 @@ def compile_space(threat: Threat, table: Table, known: Mapping[int, Sequence[Any
         bound[finite] = np.clip(bound[finite], -3.4e38, 3.4e38).astype(np.float32)
     least, most = (np.where(np.isfinite(end), end, 0) for end in (survey.least, survey.most))
     moves = (low, high, step, falls, rises, price_down, price_up)
-    return Space(replace(codec, dtypes=dtypes), names, threat.norm, *moves, single, survey.gaps, least, most)
+    space = Space(replace(codec, dtypes=dtypes), names, threat.norm, *moves, single, survey.gaps, least, most)
+    return with_surcharge(with_reach(space, settings), settings, classes)
 
 
-class _Settings:
+class Settings:
     """A threat's per-column settings as arrays over features."""
 
     def __init__(self, threat: Threat, table: Table) -> None:

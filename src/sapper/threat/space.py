@@ -5,7 +5,7 @@ categorical feature behaves as a whole number, its code, except that any change 
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, ClassVar, Literal
 
@@ -16,6 +16,8 @@ from scipy import sparse
 from sapper._types import Array
 from sapper.threat.changes import Changes
 from sapper.threat.codec import Codec
+from sapper.threat.costs import Surcharge
+from sapper.threat.reach import Reach, deletion
 from sapper.threat.table import row_blocks
 
 EPS32 = float(np.finfo(np.float32).eps)
@@ -47,6 +49,9 @@ class Space:
         single: Whether the user's column is float32.
         gaps: Whether any row lacks a value for this numeric feature.
         least, most: The range of a numeric feature over the rows; 0 where no row has a value.
+        reach: Further limits that depend on the row.
+        deletable: The positions of the features whose only change is to 0. Their `step` is 0.
+        surcharge: What a change costs on top of the norm. Only `full_cost` includes it.
     """
 
     codec: Codec
@@ -63,6 +68,9 @@ class Space:
     gaps: Array
     least: Array
     most: Array
+    reach: Reach | None = None
+    deletable: Array = field(default_factory=lambda: np.arange(0))
+    surcharge: Surcharge | None = None
 
     kind: ClassVar[str] = "table"
 
@@ -137,6 +145,11 @@ class Space:
         """
         low = np.where(self.falls, np.minimum(self.low, x), x)
         high = np.where(self.rises, np.maximum(self.high, x), x)
+        if self.reach is not None:
+            nearest, furthest = (self._holdable(x, end) for end in self.reach(x))
+            low, high = np.maximum(low, nearest), np.minimum(high, furthest)
+        if (j := self.deletable).size:
+            low[..., j], high[..., j] = deletion(x[..., j], low[..., j], high[..., j])
         j = self._stepped
         if j.size:
             start, step = x[..., j], self.step[j]
@@ -164,7 +177,7 @@ class Space:
         """The point near `z` that bounds, directions, steps and the columns' precision allow.
 
         A value between two allowed ones goes to the nearest, `"out"` away from `x`, or `"in"` towards it.
-        Relations are not considered.
+        Any move of a deletable feature goes all the way. Relations are not considered.
         """
         z = np.where(np.isfinite(z), z, x)
         low, high = self.limits(x)
@@ -187,6 +200,8 @@ class Space:
                 further = np.nextafter(stored, np.copysign(np.inf, towards).astype(np.float32))
                 stored = np.where((stored - wanted) * towards < 0, further, stored)
             snapped[..., j] = np.clip(stored, low[..., j], high[..., j])
+        if (j := self.deletable).size:
+            snapped[..., j] = np.where(np.abs(snapped[..., j] - x[..., j]) > 0, 0, x[..., j])
         return np.where(z == x, x, snapped)
 
     def allows(self, x: Array, z: Array) -> Array:
@@ -196,6 +211,10 @@ class Space:
         fits &= (z >= np.minimum(self.low, x)) & (
             z <= np.where(self.categorical, self.high, np.fmax(self.high, x))
         )
+        if self.reach is not None:
+            low, high = self.limits(x)
+            fits &= (low <= z) & (z <= high)
+        fits[..., self.deletable] &= z[..., self.deletable] == 0
         j = self._stepped
         count = (z[..., j] - x[..., j]) / self.step[j]
         fits[..., j] &= np.abs(count - np.rint(count)) <= self._blur(x[..., j], count)
@@ -227,7 +246,12 @@ class Space:
         return costs.max(axis=-1) if self.norm == "linf" else costs.sum(axis=-1)
 
     def cost(self, x: Array, z: Array) -> Array:
+        """The norm of a change. Attacks steer by it and proofs bound it; it is never above `full_cost`."""
         return self.total(self.feature_costs(x, z))
+
+    def full_cost(self, x: Array, z: Array) -> Array:
+        """What the threat charges for allowed points."""
+        return self.cost(x, z) if self.surcharge is None else self.cost(x, z) + self.surcharge(x, z)
 
     # Models are linear in lifted points, not in codes. A lifted point has one slot per feature (its value,
     # or 0 if it is categorical or missing), then a 0/1 slot for each category, then one for each gap.
@@ -268,6 +292,17 @@ class Space:
     @cached_property
     def _noise(self) -> Array:
         return 2 * np.where(self.single, EPS32, 2 * EPS64)
+
+    def _holdable(self, x: Array, end: Array) -> Array:
+        """A limit that float32 columns can hold, and that rounding does not leave a hair short of a step."""
+        end = end + np.sign(end - x) * self.step * 1e-9
+        if not self.single.any():
+            return end
+        stored = np.clip(end, -3.4e38, 3.4e38).astype(np.float32)
+        beyond = (np.abs(stored - x) > np.abs(end - x)) & (self.step == 0)
+        return np.where(
+            self.single, np.where(beyond, np.nextafter(stored, x.astype(np.float32)), stored), end
+        )
 
     def _blur(self, start: Array, count: Array) -> Array:
         """How far rounding can take a count of steps from a whole number."""

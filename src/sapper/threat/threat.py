@@ -5,6 +5,7 @@ import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields, replace
+from itertools import islice
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Self
@@ -12,16 +13,20 @@ from typing import Any, Self
 import tomli_w
 
 from sapper.errors import InputError, first_line, hint, plain
+from sapper.threat.combinations import check_combinations
 from sapper.threat.relations import parse_relation
 
 NORMS = ("l0", "l1", "l2", "linf")
 ACCESS = ("white-box", "scores", "labels")
+OBJECTIVES = ("least-cost", "least-score", "trade-off")
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 32 * 2**20
 #: A cost within this share of the budget counts as within it, so that three steps of 0.1 fit in 0.3.
 BUDGET_TOLERANCE = 1e-9
 
-_LISTS = ("immutable", "increase_only", "decrease_only", "integer", "relations", "mutations")
+_LISTS = ("immutable", "increase_only", "decrease_only", "integer", "relations", "mutations", "substitutes")
+_CHOICES = {"norm": NORMS, "access": ACCESS, "objective": OBJECTIVES}
+_SHOWN = 24  # `repr` lists no more entries of a setting than this
 
 
 @dataclass(frozen=True)
@@ -48,16 +53,31 @@ class Threat:
         one_hot: Groups of 0/1 columns that together encode one category: a list of lists, or a mapping
             from a name for the group to its columns.
         relations: Rules that a changed row obeys, such as ``"a + 2*b <= c"`` or ``"if a > 0 then b > 0"``.
+        cost_after: Makes the cost ``max(0, cost_after(changed row) - cost_before(row))`` instead of a norm. A function
+            from rows to numbers, or linear coefficients: one per column, or a mapping from column.
+        cost_before: In the same forms. Default: `cost_after`.
+        substitutes: Lists of 0/1 columns that can stand in for each other. A flip is free if another column of its
+            list flips the other way.
+        free_range: Each feature moves at most this share of the way to its bound, or without one, to its extreme in `X`.
+        towards: A point that features can only approach: one value per column, or a mapping from the columns that move.
+        c_delta, c_xi: With `towards`, a feature moves at most the share
+            ``c_xi * (1 - c_delta * |towards - x| / (|x| + |towards|))`` of its way. `c_xi` is 1 by default.
+        zero_only: Columns whose only possible change is to 0; True for all.
         insert: For raw text: the words that may be added; True for any that the model knows, False for none.
         delete: For raw text: the words that may be removed; True for any, False for none.
         synonyms: For raw text: a mapping from a word to those that may replace it, or lists of equal words.
         mutations: For objects: functions ``(object, rng) -> changed object``.
         still_works: For objects: a function ``(original, changed) -> bool`` that a witness must pass.
         source: The labels whose rows are attacked. Default: all.
-        target: The predictions that count as an evasion. Default: any wrong one.
+        target: The predictions that count as an evasion. Default: any wrong one. For regression: the one value
+            that the adversary wants.
         row_targets: Instead of `target`, the prediction that the adversary wants for each row.
-        deviation: For regression: an error above this is an evasion.
-        margin: For classes: by how much the wanted class's score must lead the others'.
+        deviation: For regression: an error above this is an evasion; with a target, a prediction within this of it is.
+        margin: For classes: by how much the wanted class's score must lead the others'. The scores are the model's
+            `decision_function` or logits, or else the logarithms of its probabilities.
+        objective: Which evasion the adversary takes: ``"least-cost"``; ``"least-score"``, the most confident within the
+            budget; or ``"trade-off"``, which minimises ``trade_off * cost - margin``, with the cost squared under L2.
+        trade_off: The weight of the cost in that objective.
         access: ``"white-box"``, or what a query reveals: ``"scores"`` or ``"labels"``.
         queries: The most model evaluations per row under black-box access.
     """
@@ -75,6 +95,14 @@ class Threat:
     categorical: Any = None
     one_hot: Any = None
     relations: Any = ()
+    cost_after: Any = None
+    cost_before: Any = None
+    substitutes: Any = ()
+    free_range: float | None = None
+    towards: Any = None
+    c_delta: float | None = None
+    c_xi: float | None = None
+    zero_only: Any = False
     insert: Any = None
     delete: Any = None
     synonyms: Any = None
@@ -85,12 +113,18 @@ class Threat:
     row_targets: Any = None
     deviation: float | None = None
     margin: float = 0.0
+    objective: str = "least-cost"
+    trade_off: float | None = None
     access: str = "white-box"
     queries: int | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            value = _copied(getattr(self, field.name))
+            value = getattr(self, field.name)
+            # A Series of targets goes by position, as `y` does; any other is keyed by column.
+            value = _copied(
+                value.tolist() if field.name == "row_targets" and hasattr(value, "tolist") else value
+            )
             if field.name in _LISTS:
                 value = _as_tuple(field.name, () if value is None else value)
             elif field.name in ("source", "target") and value is not None:
@@ -99,10 +133,12 @@ class Threat:
                     raise InputError(f"{field.name}: the list is empty; leave it out to mean every label")
             elif field.name == "one_hot" and not isinstance(value, Mapping | tuple | None):
                 raise InputError(f"one_hot: expected a list of columns for each group, got {value!r}")
-            elif field.name in ("norm", "access"):
-                value = _choice(field.name, value, NORMS if field.name == "norm" else ACCESS)
+            elif field.name == "zero_only" and not isinstance(value, bool):
+                value = value is not None and (_as_tuple(field.name, value) or False)
+            elif field.name in _CHOICES:
+                value = _choice(field.name, value, _CHOICES[field.name])
             object.__setattr__(self, field.name, value)
-        for name in ("budget", "deviation", "margin"):
+        for name in ("budget", "deviation", "margin", "trade_off", "free_range", "c_delta", "c_xi"):
             value = getattr(self, name)
             if value is not None and not (is_number(value) and value >= 0):
                 raise InputError(f"{name}: expected a number that is 0 or more, got {value!r}")
@@ -115,13 +151,17 @@ class Threat:
                 raise InputError('queries: a query limit needs access="scores" or access="labels"')
         for relation in self.relations:
             parse_relation(relation)
+        check_combinations(self)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
         return replace(self, **changes)
 
     def to_dict(self) -> dict[str, Any]:
-        """The norm and every field that is set, as values that TOML can hold. An open bound is infinite."""
+        """The norm and every field that is set, as values that TOML can hold.
+
+        An open bound is infinite, and a function is only its name.
+        """
         given = {
             field.name: getattr(self, field.name)
             for field in fields(self)
@@ -171,7 +211,7 @@ class Threat:
             raise InputError(f"{path}: cannot be read as UTF-8 text ({first_line(error)})") from None
 
     def __repr__(self) -> str:
-        shown = ", ".join(f"{name}={getattr(self, name)!r}" for name in self.to_dict())
+        shown = ", ".join(f"{name}={_shown(getattr(self, name))}" for name in self.to_dict())
         return f"Threat({shown})"
 
 
@@ -222,4 +262,13 @@ def _storable(value: Any) -> Any:
         return [_storable(item) for item in value]
     if value is None:
         return []
-    return value if isinstance(value, bool | int | float | str) else getattr(value, "__name__", str(value))
+    if callable(value):
+        return getattr(value, "__name__", type(value).__name__)
+    return value if isinstance(value, bool | int | float | str) else str(value)
+
+
+def _shown(value: Any) -> str:
+    if not isinstance(value, tuple | dict) or len(value) <= _SHOWN:
+        return repr(value)
+    start = repr(value[:6] if isinstance(value, tuple) else dict(islice(value.items(), 6)))
+    return f"{start[:-1]}, ... {len(value) - 6:,} more{start[-1]}"

@@ -120,7 +120,9 @@ class Formulation:
     def _side(self, j: int, up: int) -> Side:
         space, program, reach = self.space, self.program, float(self.room[up, j])
         step, endless = float(space.step[j]), False
-        if self.endless[up, j]:
+        if j in space.deletable:
+            step = reach
+        elif self.endless[up, j]:
             horizon = self.lessons.horizon * float(self.extent[j])
             reach, endless = min(reach, horizon), reach > horizon
         if 0 < reach <= _MOST_STEPS * step:

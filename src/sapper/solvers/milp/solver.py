@@ -19,6 +19,7 @@ from sapper.solvers.milp.formulation import DEAREST, Formulation, Lessons
 from sapper.solvers.milp.goals import LinearWay, VoteWay, Way
 from sapper.solvers.milp.program import TOLERANCE, Sum
 from sapper.solvers.milp.relations import Relations
+from sapper.solvers.milp.surcharge import add_surcharge, is_linear, mark_savings
 from sapper.solvers.milp.trees import TreeWay
 
 _BEYOND = 1e-5  # a proof reaches this share past the budget
@@ -28,8 +29,8 @@ _BEYOND = 1e-5  # a proof reaches this share past the budget
 class Milp:
     """The cheapest evasion of a linear, naive Bayes or tree model, as a mixed-integer program on HiGHS.
 
-    It takes in what the faster solvers relax: relations, several margins at once, and one-vs-one votes. The
-    program for linear models extends that of Dalvi et al. (2004), and the one for trees is that of Kantchelian,
+    It takes in what the faster solvers relax: relations, several margins at once, one-vs-one votes,
+    substitutes and linear separable costs. The program for linear models extends that of Dalvi et al. (2004), and the one for trees is that of Kantchelian,
     Tygar and Joseph (2016), cut down to what is cheaper than the best witness.
 
     Each program relaxes the true problem, so its dual bound is a proof within the solver's tolerance. Where a
@@ -44,11 +45,11 @@ class Milp:
     def unsupported(self, problem: Problem) -> str | None:
         if problem.threat.access != "white-box":
             return "it needs white-box access"
-        return (
-            None
-            if isinstance(problem.core, Linear | Forest)
-            else "the model is neither linear nor made of trees"
-        )
+        if not isinstance(problem.core, Linear | Forest):
+            return "the model is neither linear nor made of trees"
+        if problem.goal.loose:
+            return "the margin is in other units than the model's sums"
+        return None if is_linear(problem.space.surcharge) else "the cost is a function"
 
     def run(self, batch: Batch, rng: np.random.Generator) -> None:
         problem, rows = batch.problem, batch.open_rows()
@@ -133,8 +134,10 @@ class _Search:
         cap = max(cap, 1 / DEAREST) if cap < DEAREST else np.inf
         form = Formulation(batch.problem.space, batch.x[self.i], cap, lead.lessons, self.deadline)
         form.useful |= lead.way.useful()
+        mark_savings(form)
         if self.relations is not None:
             self.relations.add_to(form)
+        add_surcharge(form)
         lead.way.add_to(form)
         objective, cap_row = form.objective()
         # With a budget, any solution within it will do. Under L2 the objective runs a little low.
@@ -165,7 +168,7 @@ class _Search:
             answer = batch.ask(rows, valid, scores=False)
             if answer.asked[0] and not (answer.evades[0] or answer.refused[0]) and solution is values:
                 excluded = lead.way.exclude(valid[0])
-            cost = batch.problem.space.cost(x, z)[0]
+            cost = batch.problem.space.full_cost(x, z)[0]
             if excluded or (
                 answer.evades[0] and answer.cost[0] <= min(cost * (1 + CLOSED / 5), batch.problem.limit)
             ):

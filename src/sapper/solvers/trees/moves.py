@@ -26,6 +26,7 @@ class Terrain(NamedTuple):
     price_up: Array
     single: Array
     categorical: Array
+    deletable: Array
 
 
 class Starts(NamedTuple):
@@ -41,7 +42,7 @@ class Starts(NamedTuple):
 def terrain_of(forest: Forest) -> Terrain:
     space = forest.space
     settings = (space.step, space.scale, space.price_down, space.price_up, space.single, space.categorical)
-    local = (setting[forest.features] for setting in settings)
+    local = [setting[forest.features] for setting in settings] + [np.isin(forest.features, space.deletable)]
     return Terrain(space.norm == "l0", forest.first_cell, forest.bottom, forest.top, *local)
 
 
@@ -78,6 +79,7 @@ def fill_moves(terrain: Terrain, starts: Starts, i: int, cost: Array, value: Arr
                 continue
             way = 1.0 if c > home else -1.0
             z = float(c - first_cell[f]) if coded else bottom[c] if c > home else top[c]
+            z = 0.0 if terrain.deletable[f] else z
             if single:
                 stored = np.float32(z)
                 z = stored if (stored - z) * way >= 0 else np.nextafter(stored, np.float32(way * np.inf))

@@ -41,12 +41,17 @@ class TreeSolver:
         if not rows.size:
             return
         frozen = np.zeros((len(rows), problem.space.size), dtype=bool)
-        lower, owner, cost, z = _solve(batch, rows, frozen, share=0.5 if problem.rules else 1.0)
+        lower, owner, cost, z = solve(
+            batch, rows, frozen, share=0.5 if problem.rules or problem.goal.loose else 1.0
+        )
         answer = batch.ask(rows[owner], z, scores=False)
         # A candidate that the model itself turned down was a tie that rounding decided against.
         standing = answer.evades | answer.refused | ~answer.asked
         np.minimum.at(lower, owner[standing], cost[standing])
         batch.prove(rows, lower * _SHAVE)
+        if problem.goal.loose and (again := np.intersect1d(rows, batch.open_rows())).size:
+            _, which, _, far = solve(batch, again, frozen[: len(again)], share=0.25, sure=True)
+            batch.offer(again[which], far)
         for _ in range(_FREEZING_ROUNDS if problem.rules else 0):
             broken = problem.rules.broken(z)
             faulty = broken.any(axis=1)
@@ -56,12 +61,24 @@ class TreeSolver:
             if not again.size:
                 return
             rows, frozen = rows[again], frozen[again]
-            _, owner, _, z = _solve(batch, rows, frozen, share=0.1)
+            _, owner, _, z = solve(batch, rows, frozen, share=0.1)
             batch.offer(rows[owner], z)
 
 
-def _solve(batch: Batch, rows: Array, frozen: Array, share: float) -> tuple[Array, Array, Array, Array]:
+def solve(
+    batch: Batch,
+    rows: Array,
+    frozen: Array,
+    share: float,
+    *,
+    sure: bool = False,
+    beyond: Array | float = 0.0,
+    least: bool = False,
+) -> tuple[Array, Array, Array, Array]:
     """Run the kernel, with `frozen` features kept as they are, for a share of each row's remaining time.
+
+    With `sure`, it aims at the goal's sure routes, and with `beyond`, at margins of that much; neither proves anything
+    about evasions. With `least`, it looks for the cheapest point even where any within the budget would do.
 
     Returns for each row the cost below which every evasion is as good as one of its candidates; and for each
     candidate its row's position, its cost and its point.
@@ -80,7 +97,7 @@ def _solve(batch: Batch, rows: Array, frozen: Array, share: float) -> tuple[Arra
         forest.affects,
         forest.values,
         forest.value_error,
-        *_routes(problem, forest, x, batch.truth[rows]),
+        *_routes(problem, forest, x, batch.truth[rows], sure, beyond),
     )
     space = workspace(trees, len(roots), goals.plus.shape[2], problem.space.norm == "linf")
     power = 2 if problem.space.norm == "l2" else 1
@@ -90,7 +107,11 @@ def _solve(batch: Batch, rows: Array, frozen: Array, share: float) -> tuple[Arra
         else np.inf
     )
     orders = Orders(
-        power == 2, limit, limit < np.inf, bool(problem.certify), share * batch.seconds_left(rows)
+        power == 2,
+        limit,
+        limit < np.inf and not least,
+        bool(problem.certify),
+        share * batch.seconds_left(rows),
     )
     room = len(rows) + 2 * MAX_TIES
     lower, seconds = np.zeros((2, len(rows)))
@@ -109,11 +130,14 @@ def _solve(batch: Batch, rows: Array, frozen: Array, share: float) -> tuple[Arra
     return lower, owner, cost, z
 
 
-def _routes(problem: Problem, forest: Forest, x: Array, truth: Array) -> tuple[Array, Array, Array, Array]:
+def _routes(
+    problem: Problem, forest: Forest, x: Array, truth: Array, sure: bool, beyond: Array | float
+) -> tuple[Array, Array, Array, Array]:
     """Each row's number of routes; and, nearest route first, the scores to compare and what the leaves must add."""
-    routes, shape = problem.goal.routes(forest.rule, truth), (len(x), len(forest.bias))
+    routes, shape = problem.goal.routes(forest.rule, truth, sure=sure), (len(x), len(forest.bias))
     bias, bias_error = np.broadcast_to(forest.bias, shape), np.broadcast_to(forest.bias_error, shape)
     need = np.array([-r.margins(bias)[..., None] + r.error(bias_error)[..., None] * [-1, 1] for r in routes])
+    need = need + np.reshape(beyond, (-1, 1, 1))
     need = np.where(np.array([r.strict for r in routes])[..., None], np.nextafter(need, np.inf), need)
     valid = np.array([r.valid for r in routes])
     scores = forest.scores(x) if len(routes) > 1 else bias
