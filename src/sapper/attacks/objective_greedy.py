@@ -19,7 +19,7 @@ from sapper.threat.table import row_blocks
 _LEVELS = ((1.0, 0.2), (0.2, 0.02), (0.02, 1e-4))
 _OPTIONS = 3 + 2 * len(_LEVELS)
 _MOST_MOVES = 512
-_SHORTLIST, _PAIRS, _JUMPS = 32, 6, 12
+_SHORTLIST, _PAIRS, _JUMPS = 32, 6, 24
 _FAR = 4  # a move that nothing else limits ends this many spans from the row
 
 
@@ -29,7 +29,7 @@ class ObjectiveGreedy:
 
     After the coordinate greedy of Vorobeychik and Kantarcioglu, "Adversarial Machine Learning" (2018), section 4.3.1.
     Theirs stops where one move alone would break the budget or end the evasion. So each round here also tries the
-    pairs of a gain and a saving that look best, several good moves at once, three random ones, a step up the
+    pairs of a gain and a saving that look best, several good moves at once, some random ones, a step up the
     measured slope, and the whole change scaled.
 
     It finds a local optimum and proves nothing.
@@ -85,7 +85,8 @@ class _Round:
         merit = self._merit(margin, cost)
         pairs = self._pairs(features, margin, cost)
         paired = self._changed(*(np.take_along_axis(a[:, None], pairs, axis=2) for a in (features, values)))
-        drawn = self.rng.integers(features.shape[1], size=(len(features), _JUMPS, 3))
+        drawn = self.rng.integers(features.shape[1], size=(len(features), _JUMPS, 16))
+        drawn[:, ::2, 3:] = drawn[:, ::2, :1]  # half of the jumps make only three moves
         jumps = self._changed(*(np.take_along_axis(a[:, None], drawn, axis=2) for a in (features, values)))
         several = [
             self._together(features, values, merit),
@@ -152,7 +153,7 @@ class _Round:
         return np.where(np.isnan(merit), np.inf, merit)
 
     def _pairs(self, features: Array, margin: Array, cost: Array) -> Array:
-        """Rows by pairs by two: a move that gains margin and one that saves cost, judged as if their effects added up."""
+        """Rows by pairs by two: a move that gains margin and one that saves cost, judged as if effects added up."""
         power = cost_power(self.threat)
         gain, extra = margin[:, 1:] - margin[:, :1], cost[:, 1:] ** power - cost[:, :1] ** power
         gainers, savers = (

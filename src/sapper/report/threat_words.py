@@ -106,7 +106,7 @@ def _costs(threat: Threat) -> dict[str, list[str]]:
 
 def _edit_prices(weights: Any) -> list[str]:
     if isinstance(weights, Mapping):
-        return _by_column(weights, text) + ["Any other: 1"]
+        return [*_by_column(weights, _price), "Any other: 1"]
     if isinstance(weights, tuple):
         return [f"In order: {series([text(price) for price in weights])}"]
     return [f"{text(1 if weights is None else weights)} for each"]

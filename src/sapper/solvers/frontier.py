@@ -58,7 +58,8 @@ class Frontier:
     """Minimises ``penalty(cost) - margin`` over margins from `low` to `high`, for some rows.
 
     Attributes:
-        cheapest: From some rows' positions and a margin for each, to what a solver finds. Out of reach, costs are infinite.
+        cheapest: From some rows' positions and a margin for each, to what a solver finds. Out of reach, costs are
+            infinite.
         penalty: Rises with the cost; infinite beyond the budget.
         grain: For each row, a difference in margin too small to matter.
         z, margin, value: The best point so far, its margin and its objective.

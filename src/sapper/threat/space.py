@@ -204,6 +204,7 @@ class Space:
             snapped[..., j] = np.where(np.abs(snapped[..., j] - x[..., j]) > 0, 0, x[..., j])
         return np.where(z == x, x, snapped)
 
+    @np.errstate(invalid="ignore", over="ignore")  # a point may hold anything
     def allows(self, x: Array, z: Array) -> Array:
         """Whether each point obeys bounds, directions, steps and precision. Relations are not considered."""
         same = (z == x) | (np.isnan(z) & np.isnan(x))

@@ -58,7 +58,7 @@ class Threat:
         cost_before: In the same forms. Default: `cost_after`.
         substitutes: Lists of 0/1 columns that can stand in for each other. A flip is free if another column of its
             list flips the other way.
-        free_range: Each feature moves at most this share of the way to its bound, or without one, to its extreme in `X`.
+        free_range: Each feature moves at most this share of the way to its bound, or else to its extreme in `X`.
         towards: A point that features can only approach: one value per column, or a mapping from the columns that move.
         c_delta, c_xi: With `towards`, a feature moves at most the share
             ``c_xi * (1 - c_delta * |towards - x| / (|x| + |towards|))`` of its way. `c_xi` is 1 by default.

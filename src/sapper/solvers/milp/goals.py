@@ -74,6 +74,8 @@ class LinearWay(Way):
         """The features that can change a score."""
         space = self.core.space
         slots = self.core.rounding.any(axis=1) | self.core.weights.any(axis=1)
+        if self.core.curvature is not None:
+            slots |= self.core.curvature.any(axis=1)
         return (slots @ space.slot_owner > 0) & space.mutable & ~space.missing(self.x)
 
     def useful(self) -> Array:

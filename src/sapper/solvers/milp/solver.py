@@ -29,9 +29,9 @@ _BEYOND = 1e-5  # a proof reaches this share past the budget
 class Milp:
     """The cheapest evasion of a linear, naive Bayes or tree model, as a mixed-integer program on HiGHS.
 
-    It takes in what the faster solvers relax: relations, several margins at once, one-vs-one votes,
-    substitutes and linear separable costs. The program for linear models extends that of Dalvi et al. (2004), and the one for trees is that of Kantchelian,
-    Tygar and Joseph (2016), cut down to what is cheaper than the best witness.
+    It takes in what the faster solvers relax: relations, several margins at once, one-vs-one votes, substitutes
+    and linear separable costs. The program for linear models extends that of Dalvi et al. (2004), and the one for
+    trees is that of Kantchelian, Tygar and Joseph (2016), cut down to what is cheaper than the best witness.
 
     Each program relaxes the true problem, so its dual bound is a proof within the solver's tolerance. Where a
     solution leans on the relaxation, the next program is tighter there.
