@@ -24,6 +24,7 @@ Ignore = Annotated[list[str] | None, Option(metavar="COLUMN", help="Leave a colu
 Decimal = Annotated[
     str | None, Option(metavar="MARK", help="The decimal mark, . or , where the file is unclear.")
 ]
+Text = Annotated[str | None, Option(metavar="COLUMN", help="The column of raw text, for a model of text.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -61,15 +62,16 @@ def init(
     label: Annotated[str | None, Option(metavar="COLUMN", help="The column of true labels.")] = None,
     ignore: Ignore = None,
     decimal: Decimal = None,
+    text: Text = None,
 ) -> Exit:
     """Print a commented threat file to edit."""
     from sapper.cli.draft import draft_threat
     from sapper.cli.rows import Source
 
     with aside():
-        text, notes = draft_threat(Source(data, label, ignore or (), decimal))
+        draft, notes = draft_threat(Source(data, label, ignore or (), decimal, text))
     tell(*notes)
-    typer.echo(text.encode(), nl=False)  # TOML is UTF-8 whatever the locale
+    typer.echo(draft.encode(), nl=False)  # TOML is UTF-8 whatever the locale
     return Exit.DONE
 
 
@@ -79,7 +81,8 @@ def audit(
         str,
         Argument(
             metavar="MODEL",
-            help="A .skops file, XGBoost's .json or .ubj, LightGBM's .txt, a pickle, or module:attribute.",
+            help="A .skops file, XGBoost's .json or .ubj, LightGBM's .txt, CatBoost's .cbm, "
+            "an .onnx file, a pickle, or module:attribute.",
         ),
     ],
     data: Data,
@@ -116,6 +119,7 @@ def audit(
     ] = None,
     ignore: Ignore = None,
     decimal: Decimal = None,
+    text: Text = None,
     explain: Annotated[
         bool, Option("--explain", help="Say which methods ran, and why others did not.")
     ] = False,
@@ -129,7 +133,7 @@ def audit(
 
     return run_audit(
         model,
-        Source(data, label, ignore or (), decimal),
+        Source(data, label, ignore or (), decimal, text),
         read_threat(threat, norm, budget),
         Output(out, as_json, fail_under, explain, spared=() if threat is None else (threat,)),
         trust_pickle=trust_pickle,

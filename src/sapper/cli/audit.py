@@ -18,6 +18,9 @@ from sapper.cli.rows import Source, opened, prepare
 from sapper.cli.terminal import Exit, aside, progress_bar, say, show, tell
 from sapper.errors import InputError
 from sapper.report import evasions, store
+from sapper.report.audit_page import ON_TARGET
+from sapper.report.verdict import aim
+from sapper.report.words import number, percent
 from sapper.threat import Threat
 
 _GATES = {Exit.DONE: "proved", Exit.GATE_FAILED: "failed", Exit.GATE_UNDECIDED: "undecided"}
@@ -69,7 +72,7 @@ def run_audit(
     with aside(), _as_options():
         model = load_model(model_name, trust_pickle)
         with opened(source) as (sheet, label):
-            rows = prepare(sheet, label, model, threat, classes, source.decimal)
+            rows = prepare(sheet, label, model, threat, classes, source.decimal, source.text)
             sheet.columns.clear()  # the text of a large file outweighs its numbers
             with progress_bar("Auditing") as progress:
                 result = audit(
@@ -131,17 +134,20 @@ def _gate(result: AuditResult, needed: float | None) -> tuple[Exit, list[str]]:
         return Exit.DONE, []
     proved, at_most = result.robust_accuracy()
     if proved >= needed:
-        status, why = Exit.DONE, f"robust accuracy is at least {proved:.2%}"
+        status, why = Exit.DONE, f"robust accuracy is at least {percent(proved)}"
     elif at_most < needed:
-        status, why = Exit.GATE_FAILED, f"robust accuracy is at most {at_most:.2%}"
+        status, why = Exit.GATE_FAILED, f"robust accuracy is at most {percent(at_most)}"
     else:
-        status, why = Exit.GATE_UNDECIDED, f"robust accuracy is between {proved:.2%} and {at_most:.2%}"
-    return status, [f"Gate {_GATES[status]}: {why}, and {needed:.2%} is required."]
+        status, why = (
+            Exit.GATE_UNDECIDED,
+            f"robust accuracy is between {percent(proved)} and {percent(at_most)}",
+        )
+    return status, [f"Gate {_GATES[status]}: {why}, and {number(100 * needed, 10)}% is required."]
 
 
 def _counts(result: AuditResult) -> list[str]:
     meanings = {
-        "misclassified": "wrong already",
+        "misclassified": ON_TARGET if aim(result.threat) else "wrong already",
         "evaded": "evaded, each by an example checked on the model",
         "certified": "proved safe "
         + ("at any cost" if result.threat.budget is None else "within the budget"),
@@ -157,8 +163,9 @@ def _findings(result: AuditResult) -> list[str]:
     lines, counts = [], result.counts
     if counts["evaded"]:
         used = result.changes(evasions.sample(result, cells=2**17))
-        shares = used["feature"].value_counts().head(3) / used["row"].nunique()
-        lines.append(f"Changed most often: {', '.join(f'{name} ({s:.0%})' for name, s in shares.items())}.")
+        shares = used.drop_duplicates(["row", "feature"])["feature"].value_counts() / used["row"].nunique()
+        named = [f"{name} ({percent(share)})" for name, share in shares.head(3).items()]
+        lines.append(f"Changed most often: {', '.join(named)}.")
     if counts["evaded"] and result.threat.budget is None:
         exact = np.count_nonzero(result.exact & (result.status == "evaded"))
         lines.append(f"Examples proved to be the cheapest: {exact:,} of {counts['evaded']:,}.")

@@ -7,15 +7,17 @@ says what it does assume.
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from sapper._types import Array
+from sapper.cli import texts
 from sapper.cli.cells import stray_text, typed_columns
 from sapper.cli.rows import Source, opened
+from sapper.cli.table_files import Sheet
 from sapper.errors import InputError, plain
 from sapper.threat.table import is_numeric
 from sapper.threat.threat import FORMAT_VERSION
@@ -51,6 +53,11 @@ class _Numbers:
 def draft_threat(source: Source) -> tuple[str, list[str]]:
     """The text of the threat file, and notes on how the table was read."""
     with opened(source) as (sheet, label):
+        prose = (
+            texts.named_column(sheet, label, source.text) if source.text else texts.lone_prose(sheet, label)
+        )
+        if prose is not None:
+            return _text_draft(sheet, label, prose, source.decimal), sheet.notes
         columns = typed_columns(sheet, source.decimal)
         labels = None if label is None else columns.pop(label)
         for name, column in columns.items():
@@ -74,7 +81,29 @@ def draft_threat(source: Source) -> tuple[str, list[str]]:
         _categorical(text),
         _one_hot(groups, doubtful),
     ]
-    return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n", sheet.notes
+    return _joined(sections), sheet.notes
+
+
+def _joined(sections: list[list[str]]) -> str:
+    return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
+
+
+def _text_draft(sheet: Sheet, label: str | None, column: str, decimal: str | None) -> str:
+    labels = None
+    if label is not None:
+        labels = typed_columns(replace(sheet, columns={label: sheet.columns[label]}), decimal)[label]
+    opening = [
+        f"# A threat, drafted by `sapper init` for the text in column {_value(column)}. It works as it is.",
+        "# Edit it to say what your adversary can do: proofs hold for this threat and no other.",
+        f"version = {FORMAT_VERSION}",
+        "",
+        "# The cost is the number of words added, removed or replaced, each at its price.",
+        'norm = "l0"',
+        "",
+        "# The most that the adversary spends. Without a budget, each row's cheapest evasion is found.",
+        "# budget = 3",
+    ]
+    return _joined([opening, _goal(labels), texts.DRAFT])
 
 
 def _decimals(values: Array, single: bool) -> int | None:
@@ -230,7 +259,8 @@ def _categorical(text: Mapping[str, pd.Series]) -> list[str]:
     for name, column in text.items():
         if _is_free_text(column):
             lines.append(
-                f"# {_key(name)} differs in most rows, like an identifier: leave it out with --ignore."
+                f"# {_key(name)} differs in most rows, like an identifier: leave it out with --ignore, "
+                "or name it with --text."
             )
         else:
             lines.append(f"{_key(name)} = []  # {_seen(sorted(column.dropna().astype(str).unique()))}")

@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from sapper.cli import texts
 from sapper.cli.cells import categories, respelt, stray_text, typed_columns
 from sapper.cli.spelling import folded, speller
 from sapper.cli.table_files import Sheet, read_sheet
@@ -29,6 +30,7 @@ class Source:
     label: str | None = None
     ignore: Sequence[str] = ()
     decimal: str | None = None
+    text: str | None = None
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ def prepare(
     threat: Threat,
     classes: list[str] | None,
     decimal: str | None,
+    text: str | None = None,
 ) -> Rows:
     """Spell and type the columns as the model knows them. Whatever was assumed joins the sheet's notes."""
     from sapper.models.feed import needed_names
@@ -83,6 +86,17 @@ def prepare(
     from sapper.models.parts import dismantle
 
     parts = dismantle(model)
+    text = (
+        texts.text_column(sheet, label, model, threat)
+        if text is None
+        else texts.named_column(sheet, label, text)
+    )
+    if text is not None:
+        labels = replace(
+            sheet, columns={name: cells for name, cells in sheet.columns.items() if name == label}
+        )
+        y, classes = _labelled(labels, typed_columns(labels, decimal), label, model, threat, classes)
+        return Rows(texts.strings(sheet.columns[text]), y, threat, classes)
     needed = None if sheet.nameless else needed_names(model, parts.first)
     if needed and label in map(speller(sheet.columns), needed):
         raise InputError(f"--label: the model takes {label!r} as one of its features")
@@ -91,12 +105,7 @@ def prepare(
     if needed:
         sheet = _without_spare(sheet, label, needed, threat)
     columns = typed_columns(sheet, decimal)
-    y = None
-    if label is not None:
-        y = _labels(
-            sheet.columns[label], columns.pop(label), classes or getattr(model, "classes_", ()), threat
-        )
-        classes = classes or _assumed_classes(parts.estimator, y, threat, sheet.notes)
+    y, classes = _labelled(sheet, columns, label, model, threat, classes)
 
     table = Table(_container(sheet, columns))
     known = {list(columns)[j]: values for j, values in known_categories(model, table).items() if j >= 0}
@@ -107,6 +116,18 @@ def prepare(
         elif name not in listed and (complaint := stray_text(sheet, columns, name)):
             raise InputError(f"{complaint}; correct it, list the column as categorical, or use --ignore")
     return Rows(_container(sheet, columns), y, threat, classes)
+
+
+def _labelled(
+    sheet: Sheet, columns: dict[str, pd.Series], label: str | None, model: Any, threat: Threat, classes: Any
+) -> tuple[pd.Series | None, list[Any] | None]:
+    """The labels, which are taken out of `columns`, and the names of the model's classes."""
+    from sapper.models.parts import dismantle
+
+    if label is None:
+        return None, classes
+    y = _labels(sheet.columns[label], columns.pop(label), classes or getattr(model, "classes_", ()), threat)
+    return y, classes or _assumed_classes(dismantle(model).estimator, y, threat, sheet.notes)
 
 
 def _container(sheet: Sheet, columns: Mapping[str, pd.Series]) -> Any:

@@ -41,6 +41,7 @@ class Bag(Core):
     Attributes:
         count: From strings to the sparse matrix of their counts.
         prepare: The vectorizer's own change of case and accents.
+        signed: Whether a count can be negative, as a hashed one can.
         power: 0 if the length is 1. Otherwise the length is this norm of ``shaped(counts) * scale``.
         rounding: Per feature and score, the rounding error for each unit of the feature.
         grain: If not 0, scores are multiples of this power of two, and free of rounding unless huge.
@@ -48,6 +49,7 @@ class Bag(Core):
 
     count: Callable[[Sequence[str]], Any]
     prepare: Callable[[str], str]
+    signed: bool
     shape: Shape
     power: int
     scale: Array
@@ -177,6 +179,7 @@ def read_bag(parts: Parts, texts: Texts) -> Reading:
         bias_error=epsilon * np.abs(bias_size),
         count=count,
         prepare=vectorizer.build_preprocessor(),
+        signed=signed,
         shape=stage.shape,
         power=stage.power,
         scale=stage.scale,

@@ -40,8 +40,18 @@ class Margin(NamedTuple):
         """A bias with which, counting `rounding` too, the margin of every evasion is 0 or more."""
         if grain := self.grain(bag):  # no rounding, so ties go by the rule
             return self.bias(bag) + grain * (-0.5 if self.strict else 0.5)
+        if self.needs_words(bag):  # far less than the slack in the rounding of any word
+            least = bag.texts.remember(
+                "rounding", lambda: bag.rounding.min(where=bag.rounding > 0, initial=1)
+            )
+            return -1e-4 * float(least)
         error = bag.bias_error[self.plus] + bag.bias_error[self.minus] + 1e-15 * abs(self.offset)
         return self.bias(bag) + float(error)
+
+    def needs_words(self, bag: Bag) -> bool:
+        """Whether a text without features is an exact tie, and loses it."""
+        sides = [self.plus, self.minus]
+        return self.strict and not (self.offset or bag.bias[sides].any() or bag.bias_error[sides].any())
 
     def grain(self, bag: Bag) -> float:
         """A power of two of which the margin is an exact multiple, or 0."""

@@ -9,7 +9,9 @@ from sapper.auditing import AuditResult
 from sapper.report import evasions, threat_words, verdict
 from sapper.report.page import render
 from sapper.report.words import count, number, percent, series
+from sapper.threat import Threat
 
+ON_TARGET = "on the adversary's target already"
 _MOST_TOML = 60_000
 _STATUSES = {
     "certified": "proved safe",
@@ -22,6 +24,7 @@ _PROOFS = {
     "solver": "within a solver's tolerance",
     "statistical": "with statistical confidence",
 }
+_TOUCHED = {"table": "Features changed", "text": "Words edited", "objects": "Mutations made"}
 _REMEDIES = {
     "the time limit was reached": "Raise time_limit.",
     "the query limit was reached": "Allow more queries, or white-box access.",
@@ -51,6 +54,8 @@ def page(result: AuditResult) -> str:
     return render(
         "audit.html",
         result=result,
+        kind=evasions.kind(result),
+        unit=evasions.unit(result),
         counts=result.counts,
         attacked=int(result.attacked.sum()),
         headline=headline.removesuffix(".") + ".",
@@ -63,7 +68,7 @@ def page(result: AuditResult) -> str:
         uses=evasions.feature_uses(result, changes),
         features_used=changes["feature"].nunique(),
         examples=evasions.examples(result),
-        threat=threat_words.describe(result.threat),
+        threat=threat_words.describe(_spelt_out(result)),
         toml=toml[:_MOST_TOML],
         toml_cut=len(toml) > _MOST_TOML,
         gaps=_gaps(result),
@@ -72,10 +77,19 @@ def page(result: AuditResult) -> str:
     )
 
 
+def _spelt_out(result: AuditResult) -> Threat:
+    """The threat, with the defaults that only hold for text written in."""
+    if evasions.kind(result) != "text":
+        return result.threat
+    unset = [name for name in ("insert", "delete") if getattr(result.threat, name) is None]
+    return result.threat.replace(**dict.fromkeys(unset, True))
+
+
 def _shares(result: AuditResult) -> list[tuple[str, str, int]]:
     """Colour, meaning and number of rows, for each status that occurs among the attacked rows."""
     counts = result.counts
-    return [(status, meaning, counts[status]) for status, meaning in _STATUSES.items() if counts[status]]
+    meanings = _STATUSES | ({"misclassified": ON_TARGET} if verdict.aim(result.threat) else {})
+    return [(status, meaning, counts[status]) for status, meaning in meanings.items() if counts[status]]
 
 
 def _figures(result: AuditResult, changes: pd.DataFrame) -> list[KeyFigure]:
@@ -84,7 +98,9 @@ def _figures(result: AuditResult, changes: pd.DataFrame) -> list[KeyFigure]:
     right = attacked - counts["misclassified"]
     figures = [
         KeyFigure(
-            "Right with no attack", percent(result.clean_accuracy), f"{right:,} of {count(attacked, 'row')}"
+            "Off target with no attack" if verdict.aim(result.threat) else "Right with no attack",
+            percent(result.clean_accuracy),
+            f"{right:,} of {count(attacked, 'row')}",
         )
     ]
     proved, at_most = result.robust_accuracy()
@@ -103,7 +119,9 @@ def _figures(result: AuditResult, changes: pd.DataFrame) -> list[KeyFigure]:
         )
     if typical is not None:
         touched = changes["row"].value_counts().quantile(0.5, interpolation="lower")
-        figures.append(KeyFigure("Features changed", f"{touched:,}", "in the typical evasion found"))
+        figures.append(
+            KeyFigure(_TOUCHED[evasions.kind(result)], f"{touched:,}", "in the typical evasion found")
+        )
     return figures
 
 

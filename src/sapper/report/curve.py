@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from sapper._types import Array
 from sapper.auditing import AuditResult
+from sapper.report import evasions
 from sapper.report.page import COLOURS
 from sapper.report.words import number
 
@@ -90,7 +91,7 @@ def draw(result: AuditResult, ax: Axes, *, narrow: bool = False) -> Axes:
     ax.yaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
     scale = "" if axis.knee is None else ", log scale"
     ax.set(xlim=(0, edge), ylim=(0, 1.02), ylabel="Rows that hold")
-    ax.set_xlabel(f"Adversary's budget ({_NORMS[result.threat.norm]} cost{scale})")
+    ax.set_xlabel(f"Adversary's budget ({_measure(result)}{scale})")
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(axis="y", color=COLOURS["line"], lw=0.8)
     ax.set_axisbelow(True)
@@ -120,3 +121,10 @@ def svg(result: AuditResult, *, narrow: bool) -> str:
 
 def _usable(costs: Array) -> Array:
     return costs[(costs > 1e-200) & (costs < 1e200)]
+
+
+def _measure(result: AuditResult) -> str:
+    if evasions.kind(result) == "table":
+        return f"{'separable' if result.threat.cost_after is not None else _NORMS[result.threat.norm]} cost"
+    edits = "word edits" if evasions.kind(result) == "text" else "mutations"
+    return edits if result.threat.weights in (None, 1) else f"price of {edits}"

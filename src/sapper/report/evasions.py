@@ -8,12 +8,19 @@ import pandas as pd
 
 from sapper._types import Array
 from sapper.auditing import AuditResult
-from sapper.report.words import distinct, number, text
+from sapper.report.diff import word_diff
+from sapper.report.sequences import is_flat
+from sapper.report.words import count, distinct, number, text
+
+_UNITS = {"table": "feature", "text": "word", "objects": "mutation"}
 
 
 @dataclass(frozen=True)
 class FeatureUse:
-    """How evasions use one feature. The shares are of all evasions; `swapped` is for a category."""
+    """How evasions use one feature. The shares are of all evasions; `swapped` is for a category.
+
+    A word is `raised` if it is added, `lowered` if removed and `swapped` if replaced.
+    """
 
     name: str
     raised: float
@@ -29,7 +36,10 @@ class FeatureUse:
 
 @dataclass(frozen=True)
 class Example:
-    """One witness. `cells` holds (feature, before, after, change), dearest first; `more` were left out."""
+    """One witness. `cells` holds (feature, before, after, change), dearest first; `more` were left out.
+
+    For a text, `diff` holds the pieces of `word_diff`.
+    """
 
     row: int
     index: str | None
@@ -39,6 +49,17 @@ class Example:
     cheapest: bool
     cells: list[tuple[str, str, str, str]]
     more: int
+    diff: list[tuple[str, str]]
+
+
+def kind(result: AuditResult) -> str:
+    """What was attacked: ``"table"``, ``"text"`` or ``"objects"``."""
+    return "objects" if result.threat.mutations else "text" if is_flat(result.adversarial) else "table"
+
+
+def unit(result: AuditResult) -> str:
+    """What one line of `changes` is about: a ``"feature"``, a ``"word"`` or a ``"mutation"``."""
+    return _UNITS[kind(result)]
 
 
 def by_cost(result: AuditResult) -> Array:
@@ -50,7 +71,7 @@ def by_cost(result: AuditResult) -> Array:
 def sample(result: AuditResult, cells: int = 2**20) -> Array:
     """The evaded rows or, if their cells are too many to tally quickly, some spread evenly over the costs."""
     rows = by_cost(result)
-    most = max(cells // result.adversarial.shape[1], 50)
+    most = max(cells // (result.adversarial.shape[1] if kind(result) == "table" else 16), 50)
     return rows if len(rows) <= most else rows[np.linspace(0, len(rows) - 1, most).astype(np.intp)]
 
 
@@ -65,7 +86,11 @@ def vanishing_share(changes: pd.DataFrame) -> float:
 def feature_uses(result: AuditResult, changes: pd.DataFrame, most: int = 12) -> list[FeatureUse]:
     """The features that the most evasions change; among equals, those on which they spend the most."""
     groups, n = changes.groupby("feature", sort=False), changes["row"].nunique()
-    ranked = groups["cost"].agg(["size", "sum"]).sort_values(["size", "sum"], ascending=False)
+    ranked = groups.agg(n=("row", "nunique"), spent=("cost", "sum")).sort_values(
+        ["n", "spent"], ascending=False
+    )
+    if kind(result) != "table":
+        return [_edit_use(name, groups.get_group(name), n, kind(result)) for name in ranked.index[:most]]
     uses = []
     for name in ranked.index[:most]:
         cells = groups.get_group(name)
@@ -82,6 +107,25 @@ def feature_uses(result: AuditResult, changes: pd.DataFrame, most: int = 12) -> 
     return uses
 
 
+def _edit_use(name: str, lines: pd.DataFrame, n: int, of: str) -> FeatureUse:
+    """How evasions use a word or a mutation. An evasion that edits a word in two ways counts for the first."""
+    copies = int(lines["row"].value_counts().quantile(0.5, interpolation="lower"))
+    first, typical = lines.drop_duplicates("row"), "once" if copies == 1 else count(copies, "time")
+    if of == "objects":
+        return FeatureUse(text(name), len(first) / n, 0, 0, "", typical)
+    ways = {"added": int((first["before"] == "").sum()), "removed": int((first["after"] == "").sum())}
+    ways["replaced"] = len(first) - sum(ways.values())
+    usual = max(ways, key=ways.__getitem__)
+    if usual == "replaced":
+        typical = (
+            f"by “{text(first['after'][(first['before'] != '') & (first['after'] != '')].mode().iloc[0])}”"
+        )
+    direction = usual if ways[usual] == len(first) else f"mostly {usual}"
+    return FeatureUse(
+        text(name), ways["added"] / n, ways["removed"] / n, ways["replaced"] / n, direction, typical
+    )
+
+
 def examples(result: AuditResult, each: int = 2) -> dict[str, list[Example]]:
     """The cheapest witnesses, and those around the median cost, under a title for each kind."""
     rows = by_cost(result)
@@ -93,23 +137,27 @@ def examples(result: AuditResult, each: int = 2) -> dict[str, list[Example]]:
 
 
 def _example(result: AuditResult, row: int, most: int = 6) -> Example:
-    changes = result.changes([row]).sort_values("cost", ascending=False, kind="stable")
+    changes, rows = result.changes([row]), result.adversarial
+    diff = word_diff(getattr(rows, "iloc", rows)[row], changes) if kind(result) == "text" else []
+    if kind(result) == "table":  # the order of mutations matters
+        changes = changes.sort_values("cost", ascending=False, kind="stable")
     shown = changes[["feature", "before", "after", "change"]].head(most)
     cells = [
         (_feature(result, name), *distinct(before, after), _signed(change))
         for name, before, after, change in shown.itertuples(index=False)
     ]
-    index = text(result.adversarial.index[row]) if isinstance(result.adversarial, pd.DataFrame) else str(row)
+    index = text(rows.index[row]) if isinstance(rows, pd.DataFrame | pd.Series) else str(row)
     before, after = distinct(result.predicted[row], result.outcome[row])
     return Example(
         row=row,
         index=None if index == str(row) else index,
         before=before,
         after=after,
-        cost=number(result.upper[row]),
-        cheapest=bool(result.exact[row]),
+        cost=number(result.spent[row]),
+        cheapest=bool(result.exact[row] and result.spent[row] == result.upper[row]),
         cells=cells,
-        more=len(changes) - len(cells),
+        more=0 if diff else len(changes) - len(cells),
+        diff=diff,
     )
 
 
@@ -125,5 +173,5 @@ def _signed(change: float) -> str:
 
 
 def _feature(result: AuditResult, name: Any) -> str:
-    unnamed = not isinstance(result.adversarial, pd.DataFrame) and name.isdigit()
+    unnamed = kind(result) == "table" and not isinstance(result.adversarial, pd.DataFrame) and name.isdigit()
     return f"column {name}" if unnamed else text(name)

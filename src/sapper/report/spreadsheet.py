@@ -10,6 +10,7 @@ import pyarrow as pa
 from pyarrow import csv
 
 from sapper.auditing import AuditResult
+from sapper.report import evasions, values
 from sapper.report.witnesses import spellings
 from sapper.threat.table import Table, row_blocks
 
@@ -26,12 +27,29 @@ def inert(text: str) -> str:
 
 
 def write(result: AuditResult, path: Path) -> None:
-    table = Table(result.adversarial)
-    whole_rows = table.n_columns <= (WIDEST_SPARSE if table.is_sparse else WIDEST_DENSE)
     with path.open("wb") as file:
         file.write("\ufeff".encode())  # without this mark Excel does not read the file as UTF-8
-        for k, block in enumerate(_rows(result, table) if whole_rows else _cells(result)):
+        for k, block in enumerate(_blocks(result)):
             csv.write_csv(block, file, csv.WriteOptions(include_header=k == 0))
+
+
+def _blocks(result: AuditResult) -> Iterator[pa.Table]:
+    if evasions.kind(result) != "table":
+        return iter([_items(result)])
+    table = Table(result.adversarial)
+    whole_rows = table.n_columns <= (WIDEST_SPARSE if table.is_sparse else WIDEST_DENSE)
+    return _rows(result, table) if whole_rows else _cells(result)
+
+
+def _items(result: AuditResult) -> pa.Table:
+    """Each text witness in full, or the mutations behind each object."""
+    evaded = np.flatnonzero(result.status == "evaded")
+    if evasions.kind(result) == "text":
+        name, items = "text", pd.Series(list(result.adversarial), dtype=object).iloc[evaded]
+    else:
+        name, items = "mutations", result.changes().groupby("row")["feature"].agg(", ".join)
+    cells = pa.array([inert(values.encodable(item)) for item in items], pa.string())
+    return pa.table({"row": evaded, "cost": result.spent[evaded], name: cells})
 
 
 def _rows(result: AuditResult, table: Table) -> Iterator[pa.Table]:
@@ -43,12 +61,12 @@ def _rows(result: AuditResult, table: Table) -> Iterator[pa.Table]:
         part = table.rows(rows)
         frame = pd.DataFrame(part.toarray() if table.is_sparse else part)
         columns = [_column(column) for _, column in frame.items()]
-        yield pa.table([rows, result.upper[rows], *columns], names=[row, cost, *names])
+        yield pa.table([rows, result.spent[rows], *columns], names=[row, cost, *names])
 
 
 def _cells(result: AuditResult) -> Iterator[pa.Table]:
     for changes in result.change_blocks():
-        changes["cost"] = result.upper[changes["row"]]
+        changes["cost"] = result.spent[changes["row"]]
         yield pa.table(
             {name: _column(changes[name]) for name in ("row", "cost", "feature", "before", "after")}
         )

@@ -17,7 +17,7 @@ from sapper._files import StrPath, replacing
 from sapper._types import Array
 from sapper.auditing.result import ROW_FIELDS, AuditResult, PlanEntry
 from sapper.errors import InputError, first_line
-from sapper.report import audit_page, spreadsheet, values, witnesses
+from sapper.report import audit_page, evasions, sequences, spreadsheet, values, witnesses
 from sapper.threat import Threat
 
 FORMAT, FORMAT_VERSION = "sapper-audit", 1
@@ -31,6 +31,7 @@ _CHANGES = pa.schema(
     + [(name, pa.float64()) for name in (*_SIDES, "change", "cost")]
     + [(f"{side}_category", pa.string()) for side in _SIDES]
 )
+_POSITION = pa.field("position", pa.int64())
 _TEXTS = [field.name for field in _CHANGES if field.type == pa.string()]
 
 
@@ -44,6 +45,7 @@ def save(result: AuditResult, directory: StrPath) -> Path:
             "version": FORMAT_VERSION,
             "sapper": result.version,
             **result.summary(),
+            "notes": list(dict.fromkeys([*result.notes, *sequences.omissions(result.adversarial)])),
             "threat": result.threat.to_toml(),
             "plan": [asdict(entry) for entry in result.plan],
             "time_limit": None if np.isinf(result.time_limit) else result.time_limit,
@@ -93,10 +95,14 @@ def _result(document: Any, folder: Path) -> AuditResult:
         name: values.restore_array(document["per_row"][name], document["dtypes"][name]) for name in ROW_FIELDS
     }
     adversarial = witnesses.read(document["witnesses"], folder)
-    changes = parquet.read_table(folder / CHANGES, columns=_CHANGES.names, read_dictionary=_TEXTS)
+    changes = parquet.read_table(folder / CHANGES, read_dictionary=_TEXTS)
+    changes = changes.select(_CHANGES.names + [_POSITION.name] * (_POSITION.name in changes.column_names))
     owners = changes["row"].to_numpy()
     evaded = np.flatnonzero(arrays["status"] == "evaded")
-    lengths = {adversarial.shape[0], *map(len, arrays.values())}
+    lengths = {
+        len(adversarial) if sequences.is_flat(adversarial) else adversarial.shape[0],
+        *map(len, arrays.values()),
+    }
     if len(lengths) > 1 or not np.array_equal(pd.unique(owners), evaded):
         raise InputError("its files do not belong to one audit")
     return AuditResult(
@@ -120,10 +126,13 @@ def _result(document: Any, folder: Path) -> AuditResult:
 def _write_changes(result: AuditResult, path: Path) -> bool:
     """Write `result.changes()`, with categories as JSON text. Returns whether any feature is categorical."""
     options = {"use_dictionary": ["row", *_TEXTS], "write_statistics": ["row"]}
-    with parquet.ParquetWriter(path, _CHANGES, **options) as writer:
+    schema = _CHANGES.append(_POSITION) if evasions.kind(result) == "text" else _CHANGES
+    with parquet.ParquetWriter(path, schema, **options) as writer:
         for changes in result.change_blocks():
             mixed, swapped = changes["before"].dtype == object, changes["change"].isna().to_numpy()
-            columns = {name: changes[name].to_numpy() for name in ("row", "feature", "change", "cost")}
+            columns = {name: changes[name].to_numpy() for name in changes if name not in _SIDES}
+            if schema is not _CHANGES:
+                columns["feature"] = np.array([values.encodable(word) for word in columns["feature"]], object)
             for side in _SIDES:
                 cells = changes[side].to_numpy()
                 codes, distinct = values.factorize(cells[swapped])
@@ -132,7 +141,7 @@ def _write_changes(result: AuditResult, path: Path) -> bool:
                 places[swapped] = codes
                 columns[side] = np.where(swapped, np.nan, cells).astype(np.float64)
                 columns[f"{side}_category"] = texts.take(pa.array(places, mask=~swapped))
-            writer.write_table(pa.table(columns, schema=_CHANGES))
+            writer.write_table(pa.table(columns, schema=schema))
     return bool(mixed)
 
 
@@ -143,8 +152,11 @@ def _describe(table: pa.Table, owners: Array, mixed: bool, rows: Array) -> pd.Da
     stored = table.slice(start, end - start).filter(wanted).to_pandas()
     columns = {"row": owners[start:end][wanted], "feature": stored["feature"].astype(object)}
     for side in _SIDES:
-        columns[side] = cells = stored[side].to_numpy(dtype=object if mixed else np.float64, copy=True)
+        cells = stored[side].to_numpy(dtype=object if mixed else np.float64, copy=True)
         texts = stored[f"{side}_category"].array
         categories = values.restore_array([json.loads(text) for text in texts.categories], object)
         cells[texts.codes >= 0] = categories[texts.codes[texts.codes >= 0]]
-    return pd.DataFrame(columns | {name: stored[name] for name in ("change", "cost")})
+        columns[side] = pd.Series(cells, dtype=object) if "position" in stored else cells
+    return pd.DataFrame(
+        columns | {name: stored[name] for name in ("change", "cost", "position") if name in stored}
+    )

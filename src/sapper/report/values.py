@@ -47,6 +47,11 @@ def dump(value: Any) -> Any:
     return str(value)
 
 
+def encodable(text: str) -> str:
+    """Text that UTF-8 can hold: a lone surrogate becomes its escape."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def restore(stored: Any) -> Any:
     if not isinstance(stored, dict):
         return stored

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from sapper.report import values
+from sapper.report import sequences, values
 
 PARQUET, NPZ = "witnesses.parquet", "witnesses.npz"
 _UNIFORM = ("string", "integer", "floating", "boolean")
@@ -18,6 +18,8 @@ def write(rows: Any, folder: Path) -> dict[str, Any]:
     if sparse.issparse(rows):
         sparse.save_npz(folder / NPZ, rows.tocsr())
         return {"kind": "sparse", "format": rows.format}
+    if sequences.is_flat(rows):
+        return {"kind": "sequence", **sequences.write(rows, folder / PARQUET)}
     if isinstance(rows, pd.DataFrame):
         return {"kind": "frame", **_write_frame(rows, folder / PARQUET)}
     if rows.dtype == object:
@@ -31,6 +33,8 @@ def read(layout: dict[str, Any], folder: Path) -> Any:
         rows = sparse.load_npz(folder / NPZ)
         rows.check_format(full_check=True)
         return rows.asformat(layout["format"])
+    if layout["kind"] == "sequence":
+        return sequences.read(layout, folder / PARQUET)
     if layout["kind"] == "array":
         with (folder / NPZ).open("rb") as file:
             return np.load(file, allow_pickle=False)["adversarial"]

@@ -30,7 +30,7 @@ def number(value: float, digits: int = 3, rounding: Literal["nearest", "down", "
 
 def distinct(before: Any, after: Any) -> tuple[str, str]:
     """Two values of a cell, with enough digits to show the step between them."""
-    if not (isinstance(before, float) and isinstance(after, float)):
+    if not (isinstance(before, float) and isinstance(after, float) and math.isfinite(after - before)):
         return text(before), text(after)
     for digits in range(4, 18):
         shown = number(before, digits), number(after, digits)
@@ -45,8 +45,12 @@ def text(value: Any, most: int = 80) -> str:
     if isinstance(value, Real) and not isinstance(value, Integral):
         return number(float(value), 6)
     full = str(value)
-    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in full[:most])
-    return (shown + "…" * (len(full) > most)) or '""'
+    return (spelt_out(full[:most]) + "…" * (len(full) > most)) or '""'
+
+
+def spelt_out(raw: str) -> str:
+    """Text with its control characters as escapes."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in raw)
 
 
 def count(n: int, noun: str, plural: str | None = None) -> str:

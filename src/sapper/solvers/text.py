@@ -120,6 +120,8 @@ def _formulated(bag: Bag, moves: Moves, way: Way, ceiling: float) -> tuple[Progr
         if len(groups[group]) > 1:
             program.require(len(places) - total(groups[group]))
     values = counts if bag.shape == "count" else [_presence(program, count) for count in counts]
+    if not bag.signed and any(margin.needs_words(bag) for margin in way):
+        program.require(total(values) - 1)
     rows = [program.require(_hopeful(bag, moves, margin, values)) for margin in way]
     return program, times, [row for row in rows if row is not None]
 

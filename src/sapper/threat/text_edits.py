@@ -17,8 +17,9 @@ LETTERS, UNSPACED = re.compile(r"\w+"), re.compile(r"\S+")
 OPERATIONS = ("insert", "delete", "replace")
 
 _TOKEN = re.compile(r"\w\w+")
-_FOR_TABLES = (
-    "bounds", "increase_only", "decrease_only", "integer", "step", "categorical", "one_hot", "relations",
+_SETTINGS = (
+    "norm", "budget", "weights", "immutable", "insert", "delete", "synonyms", "source", "target", "row_targets",
+    "deviation", "margin", "access", "queries",
 )  # fmt: skip
 
 
@@ -131,10 +132,10 @@ def _check_applies(threat: Threat) -> None:
         raise InputError(
             f'norm: the cost of changing a text is a count of words; use "l0", not "{threat.norm}"'
         )
-    for name in _FOR_TABLES:
-        if getattr(threat, name) not in (None, (), {}):
+    for name, setting in threat.to_dict().items():
+        if name not in _SETTINGS and setting not in ([], {}):
             raise InputError(
-                f"{name}: this is for the columns of a table, and X is text; "
+                f"{name}: this is for tables, and X is text; "
                 "use insert, delete, synonyms, immutable and weights"
             )
 
