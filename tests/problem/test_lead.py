@@ -1,16 +1,19 @@
 """A confidence margin, in the units of the user's own scores."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
 from lightgbm import LGBMClassifier
 from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
+from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC
 from truth import Grid, pipeline, table
 from xgboost import XGBClassifier
@@ -25,6 +28,10 @@ def scores_of(model, rows):
         return np.log(np.maximum(model.predict_proba(rows).astype(float), 1e-300))
     scores = model.decision_function(rows)
     return np.column_stack([0 * scores, scores]) if scores.ndim == 1 else scores
+
+
+def answers(model, rows):
+    return np.column_stack([model.predict(rows), scores_of(model, rows)])
 
 
 @dataclass
@@ -59,7 +66,7 @@ def fitted(name, n_classes):
     X, y = table(1, n_classes)
     y = np.unique(y, return_inverse=True)[1]
     model = pipeline(MODELS[name]()).fit(X, y)
-    return model, lambda rows: np.column_stack([model.predict(rows), scores_of(model, rows)]), X[:10], y[:10]
+    return model, partial(answers, model), X[:10], y[:10]
 
 
 @pytest.mark.parametrize(("n_classes", "norm", "target"), [(2, "l1", None), (3, "l2", [1])])
@@ -124,3 +131,35 @@ def test_a_margin_needs_class_scores():
         sapper.audit(lambda rows: (rows[:, 0] > 0).astype(int), X, None, sapper.Threat(margin=1))
     with pytest.raises(sapper.InputError, match="margin: it is for classes"):
         sapper.audit(LinearRegression().fit(X, y), X, y, sapper.Threat(margin=1, deviation=1))
+
+
+@pytest.mark.parametrize("margin", [15, 30])
+def test_proofs_allow_for_float32_probabilities_that_round_to_one(margin):
+    X, y = table(1)
+    y = np.unique(y, return_inverse=True)[1]
+    sure = XGBClassifier(n_estimators=40, learning_rate=1, reg_lambda=0, min_child_weight=0, n_jobs=1)
+    model, grid = pipeline(sure).fit(X, y), Confident("l1", margin=margin)
+    result = sapper.audit(model, X[:6], y[:6], grid.threat(margin=margin), time_limit=5)
+    grid.check(result, partial(answers, model), X[:6], y[:6], closed=True)
+
+
+def test_a_text_must_lead_by_the_margin():
+    texts = ["win cash now", "free cash prize", "see you at lunch", "lunch meeting today"]
+    model = make_pipeline(CountVectorizer(), LogisticRegression(C=5)).fit(texts, [1, 1, 0, 0])
+    result = sapper.audit(model, texts, None, sapper.Threat("l0", margin=1))
+    assert (model.decision_function(result.adversarial) * [-1, -1, 1, 1] >= 1).all()
+
+
+def test_proofs_allow_for_float32_probabilities_behind_a_threshold():
+    X, y = table(1)
+    y = np.unique(y, return_inverse=True)[1]
+    sure = XGBClassifier(n_estimators=40, learning_rate=1, reg_lambda=0, min_child_weight=0, n_jobs=1)
+    model = FixedThresholdClassifier(pipeline(sure), threshold=0.999).fit(X, y)
+
+    def answer(rows):
+        shares = np.maximum(model.predict_proba(rows).astype(float), 1e-300) / [0.001, 0.999]
+        return np.column_stack([model.predict(rows), np.log(shares)])
+
+    grid = Confident("l1", margin=12)
+    result = sapper.audit(model, X[:8], y[:8], grid.threat(margin=12), time_limit=5)
+    grid.check(result, answer, X[:8], y[:8], closed=True)

@@ -133,9 +133,16 @@ class _Descent:
         for _ in range(_PENALTY_ROUNDS):
             if time.perf_counter() > self.deadline:
                 break
-            options = {"step": 0.05, "iterations": _STEPS, "deadline": self.deadline}
+            # Every feature is free in the norm, so the radius plays no part and only the bounds project.
             delta = ascend(
-                lambda change: measure(change)[:2], self.moves, delta, 1.0, scale=length, **options
+                lambda change: measure(change)[:2],
+                self.moves,
+                delta,
+                1.0,
+                scale=length,
+                step=0.05,
+                iterations=_STEPS,
+                deadline=self.deadline,
             )[0]
             shift[:] = measure(delta)[2]
             self._offer(self.space.snap(self.x, self.x + delta))

@@ -50,6 +50,11 @@ class Goal(ABC):
         """Whether the routes only roughly describe the evasions, beyond what the core's rule is to blame for."""
         return False
 
+    @property
+    def slack(self) -> float:
+        """How far past a route's margins a point should go to be sure of evading, rounding aside."""
+        return 0.0
+
     def leads(self, rule: Rule, scores: Array, truth: Array) -> Array:
         """Whether a core's scores make for an evasion. A column of truths gives a table, truths by points."""
         return self.met(rule.decide(scores), truth)
@@ -93,6 +98,10 @@ class WrongClass(Goal):
     @property
     def loose(self) -> bool:
         return self.enough > self.needed * 1.001
+
+    @property
+    def slack(self) -> float:
+        return self.enough - self.needed if self.enough < math.inf else 0.0
 
     def leads(self, rule: Rule, scores: Array, truth: Array) -> Array:
         met = super().leads(rule, scores, truth)

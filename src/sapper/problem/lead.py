@@ -9,6 +9,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
+from scipy.special import softmax
 
 from sapper._types import Array
 from sapper.errors import InputError
@@ -55,28 +56,49 @@ def score_scale(model: Model) -> float | None:
 
 def _in_core_units(model: Model, core: Core, margin: float) -> tuple[float, float]:
     """A lead in the core's scores that every evasion has, and one that makes an evasion."""
-    z = core.space.encode(np.linspace(0, core.space.n_rows - 1, _PROBES).astype(int))
-    mixed = np.take_along_axis(z, np.random.default_rng(0).integers(len(z), size=z.shape), axis=0)
-    z = np.vstack([z, mixed, core.hard_points(z[0])[: 4 * _PROBES]])
-    own, ours, error = model.oracle.attempt(core.space, z, scores=True)[1], core.scores(z), core.error(z)
-    if own is None or core.rule.kind != "argmax" or own.shape != ours.shape:
+    z = _probes(model, core)
+    own, ours, error = model.oracle.attempt(model.domain, z, scores=True)[1], core.scores(z), core.error(z)
+    if (
+        own is None
+        or core.rule.kind != "argmax"
+        or own.shape != ours.shape
+        or np.ptp(ours, axis=1).max() < 1e-3
+    ):
         return 0.0, math.inf
-    telling = np.ptp(ours, axis=1).max() > 1e-3
-    if telling and (np.abs(own - ours) <= error + 8 * EPS64 * np.abs(own)).all():
+    if not np.isfinite(own).all():
+        return 0.0, math.inf
+    if (np.abs(own - ours) <= error + 8 * EPS64 * np.abs(own)).all():
         return margin, margin
-    for noise in (16 * EPS64, 4 * EPS32):  # the absolute error of a probability
+    n_classes, votes = core.rule.n_classes, ours.sum(axis=1)
+    voted = votes.min() > 0 and np.ptp(votes) <= 1e-6 * votes.min()
+    # The absolute error of a probability is that of a float64 only if the probes agree as no float32 could.
+    for noise, slack in ((16 * EPS64, 1e-11), (4 * EPS32, 4 * EPS32 + 8 * error.max(axis=1, keepdims=True))):
         # Where the loser's probability is found as 1 less the winner's, that error moves its logarithm far.
-        low = max(-math.log(math.exp(-margin) + 2 * noise) - 2 * noise, 0.0)
+        blur = n_classes * noise * _tilt(own)
+        low = max(-math.log(math.exp(-margin) + blur) - blur, 0.0)
         high = margin + (margin - low)
-        for slope in _SLOPES if telling else ():
-            if _same_shares(_softmax(own), _softmax(slope * ours), noise + 4 * slope * error.max(axis=1)):
+        for slope in _SLOPES:
+            if _same_shares(softmax(own, axis=1), softmax(slope * ours, axis=1), slack):
                 return low / slope, high / slope
-        votes = ours.sum(axis=1)
-        if votes.min() > 0 and np.ptp(votes) <= 1e-6 * votes.min():
-            voters, slack = float(np.median(votes)), noise + 4 * error.max(axis=1) / votes
-            if _same_shares(np.exp(own), ours / voters, slack):
-                return _in_votes(low, high, voters, core.rule.n_classes)
+        if voted and _same_shares(np.exp(own), ours / votes[:, None], slack):
+            return _in_votes(low, high, float(np.median(votes)), n_classes)
     return 0.0, math.inf
+
+
+def _probes(model: Model, core: Core) -> Array:
+    """Some rows; and for a table, mixtures of them and the core's own hard points."""
+    z = model.domain.encode(np.linspace(0, model.domain.n_rows - 1, _PROBES).astype(int))
+    if model.domain.kind != "table":
+        return z
+    mixed = np.take_along_axis(z, np.random.default_rng(0).integers(len(z), size=z.shape), axis=0)
+    return np.vstack([z, mixed, core.hard_points(z[0])[: 4 * _PROBES]])
+
+
+def _tilt(scores: Array) -> float:
+    """The odds of the threshold that log-probabilities are measured from, or their inverse if greater; else 1."""
+    ratios = np.exp(np.minimum(scores, 50))  # each is a probability over its class's level
+    levels = np.linalg.lstsq(ratios, np.ones(len(ratios)), rcond=None)[0]
+    return float(levels.max() / levels.min()) if levels.min() > 0 and np.allclose(ratios @ levels, 1) else 1.0
 
 
 def _in_votes(low: float, high: float, voters: float, n_classes: int) -> tuple[float, float]:
@@ -85,11 +107,6 @@ def _in_votes(low: float, high: float, voters: float, n_classes: int) -> tuple[f
     return voters * needed * (1 - 1e-9), voters * math.tanh(high / 2)
 
 
-def _softmax(scores: Array) -> Array:
-    shares = np.exp(scores - scores.max(axis=1, keepdims=True))
-    return shares / shares.sum(axis=1, keepdims=True)
-
-
-def _same_shares(own: Array, ours: Array, slack: Array) -> bool:
+def _same_shares(own: Array, ours: Array, slack: Array | float) -> bool:
     """Whether two tables of probabilities agree, and hold some that are far enough from 0 and 1 to tell."""
-    return bool((np.abs(own - ours) <= slack[:, None]).all() and ((own > 1e-4) & (own < 0.499)).any())
+    return bool((np.abs(own - ours) <= slack).all() and ((own > 1e-4) & (own < 0.499)).any())

@@ -87,12 +87,14 @@ class _Sweep:
             if not todo.size:
                 break
             part, start = margin.take(todo), move.z[todo]
-            target = errors * part.error(start)
+            target = errors * part.error(start) + (errors > 1) * batch.problem.goal.slack
             z = self._solve(part, part.terms(), target).z if afresh else _pushed(part, start, target)
             valid = repair(batch.problem.rules, part.x, z)
             answer = batch.ask(rows[todo], valid, scores=False)
             wide = np.flatnonzero((answer.cost > move.lower[todo] * (1 + CLOSED / 2)) & (errors <= 2))
-            rounding[todo[wide]] = self._rounding(part.x[wide], start[wide], z[wide])
+            rounding[todo[wide]] = (
+                0 if batch.problem.goal.loose else self._rounding(part.x[wide], start[wide], z[wide])
+            )
             # Aiming further helps only where rounding alone stands in the way.
             again = np.flatnonzero(~answer.evades)
             again = again[np.equal(valid[again], z[again]).all(axis=1, where=~np.isnan(z[again]))]

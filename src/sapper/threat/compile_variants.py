@@ -48,8 +48,8 @@ def with_reach(space: Space, settings: "Settings") -> Space:
         target = _numbers(settings, "towards", np.nan)
         named = ~np.isnan(target)
         _require_numbers(space, space.mutable & named, "towards")
-        shares = {"c_delta": threat.c_delta, "c_xi": 1.0 if threat.c_xi is None else threat.c_xi}
-        limits = partial(reach.restrained, target=np.nan_to_num(target), **shares)
+        c_delta, c_xi = threat.c_delta or 0.0, 1.0 if threat.c_xi is None else threat.c_xi
+        limits = partial(reach.restrained, target=np.nan_to_num(target), c_delta=c_delta, c_xi=c_xi)
         return replace(space, falls=space.falls & named, rises=space.rises & named, reach=limits)
     if threat.zero_only:
         chosen = np.ones(space.size, dtype=bool) if threat.zero_only is True else settings.chosen("zero_only")
