@@ -31,7 +31,7 @@ class WordBeam:
     kind: ClassVar[str] = "text"
     width: int = 4
     words: int = 48
-    steps: int = 400
+    steps: int = 4000
 
     def unsupported(self, problem: Problem) -> str | None:
         return unreadable(problem)
@@ -49,7 +49,7 @@ class WordBeam:
 
     def _attack(self, batch: Batch, bag: Bag, row: Row, clearance: float) -> Draft | None:
         started, best = time.perf_counter(), None
-        deadline = started + batch.problem.time_limit - batch.spent[row.place]
+        deadline = started + (batch.problem.time_limit - batch.spent[row.place]) * (0.9 if bag.power else 0.4)
         ceiling = min(batch.upper[row.place] * (1 - 1e-9), batch.problem.limit)
         scores = bag.shaped(row.counts) @ bag.weights[row.features] + bag.bias
         for way in sorted(row.ways, key=lambda way: max(scores[m.minus] - scores[m.plus] for m in way)):
@@ -111,11 +111,13 @@ class _Beam:
             before, short = short[:, None], self._shortfall(sums, totals)
             usable = (room[:, group] >= self.times) & (cost <= ceiling)
             if (done := usable & (short == 0)).any():
-                b, e = np.unravel_index(np.where(done, cost, np.inf).argmin(), cost.shape)
-                best, ceiling = made[b].copy(), cost[b, e] * (1 - 1e-9)
-                best[self.edit[e]] += self.times[e]
+                draft, last = np.unravel_index(np.where(done, cost, np.inf).argmin(), cost.shape)
+                best, ceiling = made[draft].copy(), cost[draft, last] * (1 - 1e-9)
+                best[self.edit[last]] += self.times[last]
             b, e = np.nonzero(usable & (cost + price.min() <= ceiling) & (short < before * (1 - 1e-9)))
             if not b.size or (step >= 8 and time.perf_counter() > deadline):
+                break
+            if step >= 64 and ((before - short)[b, e] * steps < short[b, e]).all():  # it has levelled off
                 break
             # The same edits in another order give the same rate.
             rate = (start - short[b, e]) / cost[b, e] + 1e-7 * (start - short[b, e])

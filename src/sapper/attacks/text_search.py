@@ -17,6 +17,8 @@ from sapper.threat.text import END, FRONT, Draft, Edit, Message, Texts, as_point
 #: Edits that are made together: one, or the same for every copy of a word.
 Move = tuple[Edit, ...]
 _EXAMPLES, _PROBED_ROWS, _MOST_PROBED_WORDS = 2000, 3, 20_000
+_FIRST_ROUND = 256
+_CHARACTERS_AT_ONCE = 2**23
 
 
 class _Reply(NamedTuple):
@@ -64,6 +66,8 @@ class WordSearch:
             asking = {i: wish for i in rows.tolist() if (wish := wishes.get(i))}
             if not asking:
                 return
+            loads = np.array([len(wish) * len(batch.x[i].message.text) for i, wish in asking.items()])
+            asking = dict(islice(asking.items(), 1 + int((loads.cumsum() < _CHARACTERS_AT_ONCE).sum())))
             started, sizes = time.perf_counter(), np.array([len(wish) for wish in asking.values()])
             drafts = [Draft(batch.x[i].message, edits) for i, wish in asking.items() for edits in wish]
             answer = batch.ask(np.repeat(list(asking), sizes), as_points(drafts))
@@ -160,7 +164,7 @@ class _Row:
             spent, left = self._cost(edits), self.batch.queries_left(np.array([self.place]))[0]
             ceiling = min(self.batch.upper[self.place] * (1 - 1e-9), self.batch.problem.limit)
             ranked = sorted(rates, key=lambda move: -rates[move])
-            count = min(len(ranked), left / 3 + 1, settings.width if edits else np.inf)
+            count = min(len(ranked), left / 3 + 1, settings.width if edits else _FIRST_ROUND)
             affordable = (
                 (move, cost)
                 for move in ranked

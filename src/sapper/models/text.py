@@ -24,6 +24,10 @@ from sapper.threat.text import END, FRONT, Draft, Texts, as_points, checked_text
 from sapper.threat.text_edits import LETTERS, UNSPACED, Edits
 
 _PROBES = 32
+_FROM_ROWS = (
+    "The model has no full list of its words, so the words of the rows stood in as those that may be inserted. "
+    "The figures say nothing of others; list them under insert."
+)
 _LETTER = r"\\w|\\d|\[(?:a-z|A-Z|0-9|\\w|\\d|_)+\]|\[\^\\W(?:\\d|_)*\]"
 _NO_SPACE = _LETTER + r"|\\S|\[\^\\s\]|\[(?:a-z|A-Z|0-9|\\w|\\d|[_'@#$%&!.])+-?\]"
 #: For each kind of word, the token patterns that can neither match nor look beyond one such word.
@@ -40,9 +44,9 @@ def open_text_model(
     parts, strings = dismantle(model), checked_texts(X)
     parts.steps = list(_flattened(parts.steps))
     pattern = _word_pattern(parts.first)
-    texts = Texts(
-        X, strings, Edits(threat, pattern or LETTERS, _known_words(model, strings, pattern or LETTERS))
-    )
+    known, from_rows = _known_words(model, strings, pattern or LETTERS)
+    notes = [_FROM_ROWS] * (from_rows and threat.insert in (None, True))
+    texts = Texts(X, strings, Edits(threat, pattern or LETTERS, known), notes)
     oracle = consult(
         model,
         Feed(np.arange(0)),
@@ -77,16 +81,16 @@ def _flattened(steps: list[Any]) -> Iterator[Any]:
         yield from _flattened(active_steps(step.steps)) if is_stock(step, Pipeline) else [step]
 
 
-def _known_words(model: Any, strings: list[str], pattern: re.Pattern[str]) -> Iterator[str]:
-    """The words of the model's vocabularies and, unless those tell all, the words of the rows."""
+def _known_words(model: Any, strings: list[str], pattern: re.Pattern[str]) -> tuple[list[str], bool]:
+    """The words of the model's vocabularies, and whether those of the rows had to be added."""
     found = list(vectorizers(model))
     listed = [v for v in found if hasattr(v, "vocabulary_") and v.analyzer not in ("char", "char_wb")]
     words = {
         word for v in listed for entry in v.vocabulary_ if isinstance(entry, str) for word in entry.split()
     }
-    if not found or len(listed) < len(found) or not all(map(_word_pattern, listed)):
+    if from_rows := not found or len(listed) < len(found) or not all(map(_word_pattern, listed)):
         words |= {word for text in strings for word in pattern.findall(text)}
-    yield from sorted(words)
+    return sorted(words), from_rows
 
 
 def _word_pattern(vectorizer: Any) -> re.Pattern[str] | None:

@@ -40,7 +40,7 @@ class Margin(NamedTuple):
         """A bias with which, counting `rounding` too, the margin of every evasion is 0 or more."""
         if grain := self.grain(bag):  # no rounding, so ties go by the rule
             return self.bias(bag) + grain * (-0.5 if self.strict else 0.5)
-        if self.needs_words(bag):  # far less than the slack in the rounding of any word
+        if self._needs_words(bag):  # far less than the slack in the rounding of any word
             least = bag.texts.remember(
                 "rounding", lambda: bag.rounding.min(where=bag.rounding > 0, initial=1)
             )
@@ -48,7 +48,7 @@ class Margin(NamedTuple):
         error = bag.bias_error[self.plus] + bag.bias_error[self.minus] + 1e-15 * abs(self.offset)
         return self.bias(bag) + float(error)
 
-    def needs_words(self, bag: Bag) -> bool:
+    def _needs_words(self, bag: Bag) -> bool:
         """Whether a text without features is an exact tie, and loses it."""
         sides = [self.plus, self.minus]
         return self.strict and not (self.offset or bag.bias[sides].any() or bag.bias_error[sides].any())
@@ -172,10 +172,15 @@ def open_rows(batch: Batch, bag: Bag, *, proving: bool) -> Iterator[Row]:
         for m, own in zip(messages, places)
     ]
     flat, index = [option for own in options for option in own], dict[str, int]()
-    old, new = (np.array([index.setdefault(o[k], len(index)) for o in flat], dtype=np.intp) for k in (1, 2))
+    old, new = (
+        np.array([index.setdefault(str(o[k]), len(index)) for o in flat], dtype=np.intp) for k in (1, 2)
+    )
     by_word, by_row = bag.count(list(index)), bag.count([message.text for message in messages])
     shifts = Shifts.of(by_word[new] - by_word[old], np.array([option[3] for option in flat], dtype=float))
-    matters, group = shifts.amount.any(axis=1), np.array([option[0] for option in flat], dtype=np.intp)
+    matters, group = (
+        np.count_nonzero(shifts.amount, axis=1),
+        np.array([option[0] for option in flat], dtype=np.intp),
+    )
     starts = np.cumsum([0, *map(len, options)])
     routes = batch.problem.goal.routes(bag.rule, batch.truth[rows], sure=not proving)
     for k, i in enumerate(rows):

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from sapper.auditing import AuditResult
+from sapper.auditing.remarks import REMEDIES
 from sapper.report import evasions, threat_words, verdict
 from sapper.report.page import render
 from sapper.report.words import count, number, percent, series
@@ -25,11 +26,6 @@ _PROOFS = {
     "statistical": "with statistical confidence",
 }
 _TOUCHED = {"table": "Features changed", "text": "Words edited", "objects": "Mutations made"}
-_REMEDIES = {
-    "the time limit was reached": "Raise time_limit.",
-    "the query limit was reached": "Allow more queries, or white-box access.",
-    "proofs were switched off": "Audit with certify=True.",
-}
 
 
 @dataclass(frozen=True)
@@ -134,7 +130,7 @@ def _gaps(result: AuditResult) -> list[dict[str, object]]:
         gaps.append(
             {
                 "reason": reason,
-                "remedy": _REMEDIES.get(reason, ""),
+                "remedy": REMEDIES.get(reason, ""),
                 "unknown": unknown,
                 "open": len(rows) - unknown,
                 "rows": series([str(row) for row in rows], 6),

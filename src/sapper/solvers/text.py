@@ -65,7 +65,7 @@ class WordSolver:
         if pool.size and (bag.shape == "count" or pool.size > most):
             ceiling = min(ceiling, self.longest * edits.cheapest_insertion)
         moves = row.moves(bag, pool)
-        program, times, rows = _formulated(bag, moves, way, ceiling)
+        program, times, rows = _formulated(bag, moves, way, ceiling, not _blank_evades(batch, bag, place))
         cost = total(count * price for count, price in zip(times, moves.shifts.price))
         scale = max(min(ceiling, program.span(cost)[1]), 1e-300)
         outcome = program.solve(cost * (1 / scale), seconds)
@@ -81,6 +81,14 @@ class WordSolver:
             )
         batch.spent[place] += time.perf_counter() - started
         return bound
+
+
+def _blank_evades(batch: Batch, bag: Bag, place: Array) -> bool:
+    """Whether a text without features could evade. It is often an exact tie, so the model itself is asked."""
+    texts, oracle = bag.texts, batch.problem.oracle
+    blank = as_points([Draft(Message("", texts.edits))])
+    predicted = texts.remember("blank", lambda: oracle.attempt(texts, blank)[0])
+    return bool(batch.problem.goal.met(predicted, batch.truth[place])[0])
 
 
 def _useful_insertions(bag: Bag, way: Way, depth: int) -> Array:
@@ -106,7 +114,9 @@ def _useful_insertions(bag: Bag, way: Way, depth: int) -> Array:
     return np.append(words[kept], np.flatnonzero(apart))
 
 
-def _formulated(bag: Bag, moves: Moves, way: Way, ceiling: float) -> tuple[Program, list[Sum], list[int]]:
+def _formulated(
+    bag: Bag, moves: Moves, way: Way, ceiling: float, needs_words: bool
+) -> tuple[Program, list[Sum], list[int]]:
     """The program of the evasions that cost `ceiling` or less, its count of each edit, and its margins' rows."""
     program, times, groups = Program(), [], defaultdict(list)
     counts = [Sum({}, float(count)) for count in moves.counts]
@@ -120,7 +130,7 @@ def _formulated(bag: Bag, moves: Moves, way: Way, ceiling: float) -> tuple[Progr
         if len(groups[group]) > 1:
             program.require(len(places) - total(groups[group]))
     values = counts if bag.shape == "count" else [_presence(program, count) for count in counts]
-    if not bag.signed and any(margin.needs_words(bag) for margin in way):
+    if needs_words and not bag.signed:
         program.require(total(values) - 1)
     rows = [program.require(_hopeful(bag, moves, margin, values)) for margin in way]
     return program, times, [row for row in rows if row is not None]

@@ -82,9 +82,15 @@ class WordBound:
                 return np.inf
         if np.isinf(unit):
             return 0.0
-        size = math.ceil(min(enough / unit - 1e-9, self.depth))
-        key = "bound", margin[:2], bool(margin.grain(bag)), slopes.tobytes(), unit, self.depth
-        fresh = bag.texts.remember(key, lambda: _fresh(bag, margin, slopes, unit, self.depth))
+        # Prices are rounded down to whole units, so the unit is split if that makes them whole.
+        prices = np.append(reach.price[np.isfinite(reach.price)], unit) / unit
+        parts = next(
+            (k for k in (1, 2, 3, 4) if (np.abs(prices * k - (prices * k).round()) < 1e-13).all()), 2
+        )
+        unit, depth = unit / parts, self.depth * parts
+        size = max(math.ceil(min(enough / unit - 1e-9, depth)), 1)
+        key = "bound", margin[:2], bool(margin.grain(bag)), slopes.tobytes(), unit, depth
+        fresh = bag.texts.remember(key, lambda: _fresh(bag, margin, slopes, unit, depth))
         best = _combined(
             np.concatenate([reach.table(bag, margin, slopes, unit, size), fresh[:size, None]], axis=1)
         )

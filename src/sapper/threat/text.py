@@ -93,9 +93,10 @@ def checked_texts(X: Any) -> list[str]:
 class Texts:
     """The user's texts under a threat; see `Domain`."""
 
-    kind, width = "text", 512
+    kind = "text"
 
-    def __init__(self, X: Any, texts: list[str], edits: Edits) -> None:
+    def __init__(self, X: Any, texts: list[str], edits: Edits, notes: Sequence[str] = ()) -> None:
+        self.notes, self.width = list(notes), max(512, sum(map(len, texts)) // len(texts))
         self._X, self.texts, self.edits, self.n_rows = X, texts, edits, len(texts)
         self._remembered: dict[Any, Any] = {}
 
