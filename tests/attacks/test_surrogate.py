@@ -36,6 +36,12 @@ def test_scores_give_away_a_logistic_model():
     np.testing.assert_allclose([*model.coef_[0], *model.intercept_], [*W, -0.5], atol=1e-4)
 
 
+def test_tiny_scores_teach_as_well_as_logits():
+    opened = problem(lambda rows: 1e-3 * (logit(rows) - 2), access="scores")
+    model = Surrogate(POOL, queries=200).fit(opened, 200).model
+    assert np.mean(model.predict(POOL) == (logit(POOL) > 2)) > 0.97
+
+
 def test_label_access_hides_the_scores():
     surrogate = Surrogate(POOL, learner=LogisticRegression(), queries=50)
     soft, hard = (

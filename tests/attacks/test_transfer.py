@@ -116,7 +116,7 @@ def test_the_surrogate_is_learnt_once_and_every_row_pays_for_it():
     [
         ("l1", None, None),
         ("l0", 2, None),
-        ("l2", None, pipeline(SVC())),
+        ("l2", 2, pipeline(LogisticRegression())),
         ("linf", None, RandomForestClassifier(5, max_depth=5)),
         ("l1", 2.5, DecisionTreeClassifier(max_depth=5)),
         ("l1", None, KNeighborsClassifier()),

@@ -49,7 +49,8 @@ class StandIn:
             fitted.model, feed, space, threshold=parts.threshold, regression=False, labels=[], classes=None
         )
         try:
-            core = _read(parts, feed, Tracer().trace(parts.steps, Lineage.of(feed.columns)), space, oracle)
+            lineage = Tracer().trace(parts.steps, Lineage.of(feed.columns))
+            core = _read(parts, feed, lineage, space, oracle)[0]
         except Unreadable:
             core = None
         places = np.array([(problem.oracle.classes or []).index(label) for label in oracle.classes or []])
@@ -124,8 +125,8 @@ class Rehearsal:
         core = None if core is None else replace(core, bias=core.bias - handicap)
         oracle = _PointOracle(lambda z: stand_in.scores(z) - handicap, len(handicap))
         own = np.broadcast_to(self.own, real.truth.shape)
-        settings = {field.name: getattr(real, field.name) for field in fields(real)} | {
-            "threat": real.as_owner.threat,
+        settings: dict[str, Any] = {field.name: getattr(real, field.name) for field in fields(real)} | {
+            "threat": real.as_owner.threat.replace(margin=0.0, objective="least-cost", trade_off=None),
             "model": Model("surrogate", stand_in.space, oracle, core, "it cannot be read"),
             "goal": self.goal,
             "truth": own,

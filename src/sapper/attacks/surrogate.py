@@ -61,7 +61,7 @@ class Surrogate:
     def __post_init__(self) -> None:
         require_count("queries", self.queries)
         for name in ("rounds", "seed"):
-            if not (isinstance(value := getattr(self, name), Integral) and value >= 0):
+            if not (isinstance(value := getattr(self, name), Integral) and int(value) >= 0):
                 raise InputError(f"{name}: expected a whole number that is 0 or more, got {value!r}")
         if self.learner is not None and (why := why_no_learner(self.learner)):
             raise InputError(f"learner: {why}")
@@ -168,20 +168,30 @@ def _encoder(space: Space, columns: Array, scaler: list[Any]) -> ColumnTransform
 
 def _asking(problem: Problem) -> Query:
     """The model as far as the threat's access shows it."""
-    oracle, scores = problem.oracle, why_no_scores(problem) is None
+    oracle, scores, sharpness = problem.oracle, why_no_scores(problem) is None, 0.0
 
     def query(points: Array) -> pd.DataFrame:
+        nonlocal sharpness
         answers = []
         for block in row_blocks(len(points), problem.space.width):
             predicted, found = oracle.attempt(problem.space, points[block], scores=scores)
             if scores and found is not None:
-                shares = np.nan_to_num(softmax(np.clip(found, -1e300, 1e300), axis=1))
+                found = np.clip(found, -1e100, 1e100)
+                sharpness = sharpness or _sharpness(found)
+                shares = np.nan_to_num(softmax(sharpness * found, axis=1))
                 answers.append(pd.DataFrame(shares, columns=oracle.classes))
             else:
                 answers.append(_certain(np.asarray(predicted), oracle.classes or []))
         return pd.concat(answers).fillna(0.0)
 
     return query
+
+
+def _sharpness(scores: Array) -> float:
+    """A factor for scores so small that, read as logits, they would make every label a toss-up."""
+    leads = np.diff(np.sort(scores, axis=1)[:, -2:], axis=1)
+    lead = float(np.median(leads[leads > 1e-100])) if (leads > 1e-100).any() else 1.0
+    return 1.0 if lead >= 1 else 4 / lead
 
 
 def _certain(positions: Array, classes: list[Any]) -> pd.DataFrame:

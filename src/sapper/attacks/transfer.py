@@ -11,6 +11,7 @@ import numpy as np
 from sapper._types import Array
 from sapper.attacks.biggio import Biggio, descend
 from sapper.attacks.gradient import GradientSearch
+from sapper.attacks.gradient_aims import within
 from sapper.attacks.limited import BlindAttack, own_points
 from sapper.attacks.query.coordinate import CoordinateGreedy
 from sapper.attacks.query.search import Front, Search, differs
@@ -28,6 +29,8 @@ from sapper.threat.space import Space
 _CONFIDENCES = np.array([0, 0.1, 0.25, 0.5, 1, 1.5, 2.5, 4, 8])
 #: The budgets of the ladder, as multiples of the median cost of becoming a benign row.
 _BUDGETS = 2.0 ** np.arange(-7, 2)
+#: A surrogate without gradients is sure of itself too soon, so its last change is also tried this many times over.
+_STRETCHES = (2, 4)
 _TYPICAL = 4  # the rung that is tried first
 _DENSITY_EXAMPLES = 200
 #: A surrogate from queries leaves each row this many for its submissions, or half if that is less.
@@ -131,9 +134,9 @@ class Transfer(BlindAttack):
                 ladder.append(
                     _descended(search, rehearsal, rows, budget, Biggio(density_weight=0), seconds / 2)
                 )
-        shots = np.array(ladder)
         if budget is None:
-            return np.roll(shots, -_TYPICAL, axis=0)
+            return np.roll(ladder, -_TYPICAL, axis=0)
+        shots = np.array(ladder[::-1])  # of equally confident points, the boldest goes first
         doubt = [
             np.where(search.space.cost(x, z) <= search.batch.problem.limit, -rehearsal.margin(z), np.inf)
             for z in shots
@@ -158,6 +161,10 @@ class Transfer(BlindAttack):
                 )
                 z[going[found]], going = points[found], going[found]
             ladder.append(z.copy())
+        x, limit = search.x[rows], search.batch.problem.limit
+        for stretch in () if smooth else _STRETCHES:
+            further = np.where(search.space.categorical, z, x + stretch * (z - x))
+            ladder.append(search.mended(rows, within(search.space, x, further, limit)))
         return ladder
 
 

@@ -150,7 +150,10 @@ def _level(
     level: str, model: Any, problem: Problem, given: Surrogate, tries: int
 ) -> tuple[Threat, list[Method] | None, str | None]:
     """A level's threat, its methods unless it takes the default plan, and why it does not apply."""
-    threat, has_scores = problem.threat.replace(budget=None), problem.oracle.has_scores
+    threat, has_scores = (
+        problem.threat.replace(budget=None, objective="least-cost", trade_off=None),
+        problem.oracle.has_scores,
+    )
     queries = _QUERIES if threat.queries is None else threat.queries
     guessed, blind = replace(given, features=None), threat.replace(access="labels", queries=tries)
     match level:
