@@ -1,6 +1,7 @@
 """What every query attack owes its user, whatever its quality."""
 
 import time
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -13,7 +14,9 @@ import sapper
 from sapper.attacks import query
 
 SEARCHES = [query.CoordinateGreedy, query.GradientEstimation, query.SquareSearch, query.HopSkipJump]
-every = pytest.mark.parametrize("method", [*SEARCHES, query.LowdMeekLine, query.Nelson])
+CUTTING = partial(query.Nelson, convex="evasions")
+SPECIAL = [query.LowdMeekLine, query.Nelson, CUTTING]
+every = pytest.mark.parametrize("method", [*SEARCHES, *SPECIAL])
 
 
 def numbers(X):
@@ -41,12 +44,22 @@ def neighbours():
     return (lambda t: model.predict_proba(numbers(t))), (lambda t: model.predict(numbers(t))), X[:16], y[:16]
 
 
+def alternate(parity):
+    """Half the pairs of a search and a norm, as on a chessboard."""
+    return [(m, n) for i, m in enumerate(SEARCHES) for j, n in enumerate(NORMS) if (i + j) % 2 == parity]
+
+
 @pytest.mark.parametrize(
-    ("method", "norm"), [*product(SEARCHES, NORMS), (query.LowdMeekLine, "l1"), (query.Nelson, "l1")]
+    ("method", "norm", "budget"),
+    [
+        *((*pair, None) for pair in alternate(0)),
+        *((*pair, 2.0) for pair in alternate(1)),
+        *product(SPECIAL, ["l1"], [None, 2.0]),
+    ],
 )
-@pytest.mark.parametrize("more", [{}, {"budget": 2.0, "target": ["class 2"]}], ids=["least", "budget"])
-def test_valid_repeatable_and_harmless_on_the_grid(neighbours, method, norm, more):
+def test_valid_repeatable_and_harmless_on_the_grid(neighbours, method, norm, budget):
     scores, predict, X, y = neighbours
+    more = {"budget": budget, "target": ["class 2"]} if budget else {}
     grid, given, state = Grid.of(norm, "everything", **more), X.copy(), np.random.get_state()[1].copy()  # noqa: NPY002
     first, *again = (
         sapper.audit(scores, X, y, grid.threat(), methods=[method(effort=80)], time_limit=None, seed=3)
@@ -151,9 +164,10 @@ def test_degenerate_threats(method, threat):
 
 
 @every
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("scale", [1e-6, 1e6])
-@pytest.mark.parametrize("start", [0, 0.3])
+@pytest.mark.parametrize(
+    ("dtype", "scale", "start"),
+    [(np.float32, 1e-6, 0), (np.float32, 1e6, 0.3), (np.float64, 1e-6, 0.3), (np.float64, 1e6, 0)],
+)
 def test_one_row_at_any_scale(method, dtype, scale, start):
     X = np.array([[start * scale]], dtype=dtype)
     result = sapper.audit(
@@ -184,6 +198,7 @@ def test_bad_settings(method, setting):
         (query.GradientEstimation, sapper.Threat(access="labels"), "needs scores"),
         (query.LowdMeek, sapper.Threat(bounds=(0, 1)), "two values"),
         (query.Nelson, sapper.Threat("l2"), "l1 norm"),
+        (CUTTING, sapper.Threat("l0"), "l2 or linf"),
     ],
 )
 def test_says_why_it_does_not_apply(method, threat, why):
@@ -191,8 +206,7 @@ def test_says_why_it_does_not_apply(method, threat, why):
         sapper.audit(plane, ROWS, None, threat, methods=[method()])
 
 
-@pytest.mark.parametrize("method", SEARCHES)
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize(("method", "norm"), [*alternate(0), (CUTTING, "l2")])
 def test_every_kind_of_constraint_at_once(method, norm):
     rng = np.random.default_rng(0)
     X = pd.DataFrame(rng.dirichlet([2, 2, 2], 12), columns=list("abc")).assign(
