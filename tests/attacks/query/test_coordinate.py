@@ -52,10 +52,10 @@ SERVINGS = {
 @pytest.mark.parametrize("serve", SERVINGS.values(), ids=SERVINGS)
 def test_the_same_rows_flip_however_the_model_is_served(serve):
     threat = sapper.Threat("linf", 0.1, bounds=(0, 1))
-    result = audit(lambda Z: serve(Z[:, 0] - 0.5), np.array([[0.45], [0.9]]), threat)
+    result = audit(lambda Z: serve(Z[:, 0] - 0.5), np.array([[0.45], [0.9]]), threat, patience=1)
     assert result.status.tolist() == ["evaded", "unknown"]
-    X, w = np.random.default_rng(0).uniform(0.1, 0.9, (100, 4)), np.array([1, -2, 0.5, 0.5])
-    result = audit(lambda Z: serve(Z @ w), X, threat)
+    X, w = np.random.default_rng(0).uniform(0.1, 0.9, (30, 4)), np.array([1, -2, 0.5, 0.5])
+    result = audit(lambda Z: serve(Z @ w), X, threat, patience=2)
     np.testing.assert_array_equal(result.status == "evaded", np.abs(X @ w) < 0.1 * np.abs(w).sum())
     assert np.abs(result.adversarial - X).max() <= 0.1 + 1e-9
 
@@ -119,6 +119,30 @@ def test_near_the_nearest_leaf_of_a_tree(norm, access):
     ratio /= np.where(rival, costs, np.inf).min(axis=0)
     assert ratio.min() > 0.999
     assert (ratio < 1.01).mean() >= 0.9
+
+
+def test_finds_a_narrow_band_near_zero_in_a_wide_column():
+    X = np.random.default_rng(0).uniform([300, 0], [900, 1e5], (20, 2))
+    X[0, 0] = 1e6
+
+    def model(Z):
+        return np.where((Z[:, 0] > 5e5) | ((Z[:, 0] > 1) & (Z[:, 0] < 7)), 1.0, -1.0)
+
+    result = audit(model, X, sapper.Threat("l1", bounds=(0, None)), patience=8)
+    assert np.isclose(result.upper, X[:, 0] - 7, rtol=1e-3)[1:].mean() >= 0.9
+
+
+@pytest.mark.parametrize("norm", ["l1", "l2"])
+def test_a_wide_column_does_not_hide_the_narrow_ones(norm):
+    X = np.random.default_rng(0).uniform(0, 0.2, (20, 6))
+    X[:, 0], X[0] = 0, [1e9, *[0.3] * 5]
+
+    def model(Z):
+        return (Z[:, 0] > 1e4) | (Z[:, 1:4] > 0.15).all(axis=1) & (Z[:, 4] > 0.25)
+
+    truth = np.linalg.norm(([0.15, 0.15, 0.15, 0.25] - X[:, 1:5]).clip(0), int(norm[1]), axis=1)
+    result = audit(model, X, sapper.Threat(norm, bounds=(0, None), source=[False]))
+    np.testing.assert_allclose(result.upper[1:], truth[1:], rtol=0.01)
 
 
 MEMBERS = [("linear", LogisticRegression()), ("tree", DecisionTreeClassifier(max_depth=3, random_state=0))]

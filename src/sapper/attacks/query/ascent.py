@@ -7,6 +7,7 @@ import numpy as np
 from sapper._types import Array
 from sapper.attacks.query.search import Front, Search, differs
 from sapper.attacks.query.shrink import ROUGH, bisect
+from sapper.attacks.query.start import example_points
 
 #: Ranges of distances, as shares of a feature's reach. The last finds thresholds in heavy-tailed columns.
 _LEVELS = ((0.7, 0.2), (0.2, 0.04), (0.04, 1e-5))
@@ -17,8 +18,9 @@ _STOPS = 12
 def options(search: Search, rows: Array, centre: Array, zoom: Array | float) -> tuple[Array, Array]:
     """Other values for each feature, as options by rows by features, and which of them are worth a query.
 
-    Option 0 is the row's own value, the next two are as far as the cost to beat allows, and the others lie at
-    random distances from `centre`. Where queries are short, a random part is wanted, earlier options first.
+    Option 0 is the row's own value, and the next two are as far as the cost to beat allows. Others lie at random
+    distances from `centre` or from 0, where the thresholds of a heavy-tailed column crowd, or are the values of
+    examples. Where queries are short, a random part is wanted, earlier options first.
     """
     space, rng, x = search.space, search.rng, search.x[rows]
     down, up = search.reach(rows, np.minimum(search.batch.upper[rows], search.limit), zoom)
@@ -27,13 +29,16 @@ def options(search: Search, rows: Array, centre: Array, zoom: Array | float) -> 
         share = longest * (shortest / longest) ** rng.random(x.shape)
         values += [np.maximum(centre - share * np.maximum(down, centre - x), x - down)]
         values += [np.minimum(centre + share * np.maximum(up, x - centre), x + up)]
-    stack = np.array(values)
+    zero = np.clip(0, x - down, x + up)
+    stack = np.array([*values, zero + (x - zero) * 1e-3 ** rng.random(x.shape)])
     if space.categorical.any():
         first = rng.integers(0, 2**30, x.shape)
         for k in range(1, len(stack)):
             codes = np.where(down + up > 0, search.other_category(rows, first + k), x)
             stack[k][:, space.categorical] = codes[:, space.categorical]
-    stack = np.array([space.snap(x, value, "in") for value in stack])
+    seen = np.array([example_points(search, rows, mixed=True) for _ in range(2)])
+    near = np.where(space.categorical, down + up > 0, (x - down <= seen) & (seen <= x + up))
+    stack = np.array([space.snap(x, value, "in") for value in (*stack, *np.where(near, seen, x))])
     wanted = differs(stack, centre)
     for k in range(1, len(stack)):
         wanted[k] &= differs(stack[:k], stack[k]).all(axis=0)

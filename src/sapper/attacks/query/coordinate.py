@@ -6,9 +6,10 @@ import numpy as np
 
 from sapper._types import Array
 from sapper.attacks.query.ascent import ascend
+from sapper.attacks.query.plane import within
 from sapper.attacks.query.search import Front, QueryAttack, Search, require_count
 from sapper.attacks.query.shrink import FINE, retreat, shrink
-from sapper.attacks.query.start import ZOOMS, far_points, find_start
+from sapper.attacks.query.start import ZOOMS, example_points, far_points, find_start
 from sapper.attacks.query.swap import refit, swap
 
 _SCATTERED = 128
@@ -78,11 +79,26 @@ def _scatter(front: Front) -> None:
     target = np.minimum(0.99 * search.batch.upper[front.rows], search.limit)
     count = np.where(np.isfinite(target), np.minimum(search.left[front.rows] // 8, _SCATTERED), 0)
     lines = np.repeat(np.arange(len(target)), count.astype(int))
+    front.ask_each(lines, lambda part: _scattered(search, front.rows[lines[part]], target[lines[part]]))
 
-    def build(part: slice) -> Array:
-        rows = front.rows[lines[part]]
-        nearer = 1e-4 ** np.maximum(2 * search.rng.random(len(rows)) - 1, 0) if search.space.continuous else 1
-        share = 1 if search.space.norm == "l0" else nearer
-        return refit(search, rows, far_points(search, rows, 1.0), share * target[lines[part]])
 
-    front.ask_each(lines, build)
+def _scattered(search: Search, rows: Array, target: Array) -> Array:
+    """Far points and parts of examples, brought within `target`.
+
+    A third are scaled down as a whole. That leaves nothing of the other changes if one column is far wider than
+    the rest, so the others have each feature's cost capped.
+    """
+    space, rng, x = search.space, search.rng, search.x[rows]
+    scaled, borrowed = rng.random(len(rows)) < 1 / 3, rng.random((len(rows), 1)) < 0.5
+    z = far_points(search, rows, 1.0)
+    nearer = 1e-4 ** np.maximum(2 * rng.random(len(rows)) - 1, 0)
+    share = nearer if space.continuous and space.norm != "l0" else 1
+    z[scaled] = refit(search, rows[scaled], z[scaled], (share * target)[scaled])
+
+    taken = rng.random(x.shape) < rng.uniform(0.1, 2.1, (len(rows), 1))
+    goal = np.where(borrowed, np.where(taken, example_points(search, rows), x), z)
+    down, up = search.reach(
+        rows, target * (1 if space.norm == "l0" else 1e-3 ** (rng.random(len(rows)) ** 2))
+    )
+    capped = np.where(space.categorical & (down + up > 0), goal, np.clip(goal, x - down, x + up))
+    return within(search, rows, np.where(scaled[:, None], z, space.snap(x, capped, "in")), target)

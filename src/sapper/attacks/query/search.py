@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
 from numbers import Integral
 
 import numpy as np
@@ -17,6 +18,7 @@ from sapper.threat.threat import is_number
 
 #: No call to the model holds more cells than this.
 _CALL_CELLS = 2**17
+_EXAMPLES = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,15 +101,14 @@ class Search:
         limit: The budget; infinite without one.
         left: The queries that each row may still use.
         extent: Rows by features: a long but plausible move, for when neither bounds nor prices give one.
+        examples: For a row's truth, some of the user's rows that the model predicts as that row wants.
     """
 
     def __init__(self, batch: Batch, rng: np.random.Generator, share: float, effort: int) -> None:
         self.batch, self.rng, self.space, self.x = batch, rng, batch.problem.space, batch.x
         budget = batch.problem.threat.budget
-        self.limit, self.has_scores = (
-            np.inf if budget is None else budget,
-            why_no_scores(batch.problem) is None,
-        )
+        self.limit = np.inf if budget is None else budget
+        self.has_scores = why_no_scores(batch.problem) is None
         left = batch.queries_left(np.arange(len(self.x)))
         self.left = np.where(np.isfinite(left), np.ceil(share * left), effort)
         self.deadline = time.perf_counter() + share * batch.seconds_left(batch.open_rows()).sum()
@@ -121,6 +122,8 @@ class Search:
         longest = extent.max(axis=1, keepdims=True)
         extent = np.where(extent > 0, extent, np.where(longest > 0, longest, 1))
         self.extent = np.maximum(extent, self.space.step)
+        most = int(np.clip(2**20 // self.space.size, 4, _EXAMPLES))
+        self.examples = cache(partial(batch.problem.examples, most=most))
 
     def live(self, rows: Array) -> Array:
         """Which rows are undecided and have queries and time left."""

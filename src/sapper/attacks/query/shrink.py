@@ -44,7 +44,7 @@ def bisect(
             break
         middle = (low[todo] + high[todo]) / 2
         z = search.legal(rows[todo], path(todo, middle))
-        evades = np.logical_not(differs(z, outer[todo]).any(axis=1))
+        evades = ~differs(z, outer[todo]).any(axis=1)
         new = ~evades & differs(z, inner[todo]).any(axis=1)
         evades[new] = front.ask(lines[todo[new]], z[new]).evades
         idle[todo], cost = np.where(new, 0, idle[todo] + 1), search.space.cost(x[todo], z)
@@ -72,14 +72,13 @@ def way_back(search: Search, rows: Array, z: Array) -> Path:
         switch = arrival
     else:
         arrival, switch = np.where(costs > 0, 1.0, 0), np.where(costs > 0, search.rng.random(x.shape), 0)
+    # Dithering makes steps fall one by one.
     dither = np.where(space.norm == "linf", 0, space.step * (search.rng.random(x.shape) - 0.5))
 
     def path(places: Array, t: Array) -> Array:
         t, start, end = t[:, None], x[places], z[places]
         done = np.divide(t, arrival[places], out=np.ones(start.shape), where=arrival[places] > t)
-        point = np.where(
-            done < 1, start + done * (end - start) + dither[places], end
-        )  # steps fall one by one
+        point = np.where(done < 1, start + done * (end - start) + dither[places], end)
         return np.where(whole, np.where(t >= switch[places], end, start), point)
 
     return path

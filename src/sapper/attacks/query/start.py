@@ -5,7 +5,6 @@ import numpy as np
 from sapper._types import Array
 from sapper.attacks.query.search import Front, Search, differs
 
-_EXAMPLES = 256
 _LOOKED_AT = 48
 #: How many extents a random point lies from its row, in the order in which they are tried.
 ZOOMS = (1.0, 0.5, 2.0, 1.0, 4.0, 0.1, 30.0, 1e3, 1e-3, 1e5, 1e7, 1e10, 1e13)
@@ -37,19 +36,28 @@ def far_points(search: Search, rows: Array, zoom: Array | float) -> Array:
     return search.space.snap(x, np.where(rng.random(x.shape) < np.maximum(2 * style[2], 0.1), z, x))
 
 
-def _from_examples(front: Front, lines: Array, nearest: bool) -> None:
-    search = front.search
-    truth = search.batch.truth[front.rows[lines]]
-    most = int(np.clip(2**20 // search.space.size, 4, _EXAMPLES))
+def example_points(search: Search, rows: Array, *, mixed: bool = False) -> Array:
+    """For each row a random example, or the row itself where there is none. `mixed` draws one for each feature."""
+    truth, z = search.batch.truth[rows], search.x[rows]
     for value in np.unique(truth):
-        examples = search.batch.problem.examples(value, most)
+        examples, own = search.examples(value), truth == value
+        if len(examples):
+            chosen = search.rng.integers(0, len(examples), (own.sum(), z.shape[1] if mixed else 1))
+            z[own] = examples[chosen, np.arange(z.shape[1])]
+    return np.where(differs(z, search.x[rows]), z, search.x[rows])
+
+
+def _from_examples(front: Front, lines: Array, nearest: bool) -> None:
+    truth = front.search.batch.truth[front.rows[lines]]
+    for value in np.unique(truth):
+        examples = front.search.examples(value)
         if len(examples):
             _try_examples(front, lines[truth == value], examples, nearest)
 
 
 def _try_examples(front: Front, lines: Array, examples: Array, nearest: bool) -> None:
     search, space, x = front.search, front.search.space, front.x[lines]
-    examples = search.rng.permutation(examples)[: _EXAMPLES if nearest else _LOOKED_AT]
+    examples = search.rng.permutation(examples)[: None if nearest else _LOOKED_AT]
     if nearest:
         low, high = search.low[front.rows[lines]], search.high[front.rows[lines]]
         costs = [space.cost(x, np.where(differs(x, one), np.clip(one, low, high), x)) for one in examples]
