@@ -8,36 +8,24 @@ Both attacks know the bounds and the predictions for the audited rows, and start
 """
 
 import argparse
-import time
 import warnings
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
-import pandas as pd
 from art.attacks.evasion import HopSkipJump as PeerHopSkipJump
 from art.estimators.classification import BlackBoxClassifier
-from sklearn.model_selection import train_test_split
+from common import LABELS, print_row, scaled_split, timed
 from sklearn.neural_network import MLPClassifier
-from sklearn.preprocessing import minmax_scale
 from xgboost import XGBClassifier
 
 import sapper
 from sapper.attacks.query import HopSkipJump
 
-LABELS = {"spambase": "spam", "phishing_url": "status", "pdf_contagio": "malicious"}
 NORMS = {"l2": 2, "linf": np.inf}
 #: sapper gets these shares of the queries that ART used on its most frugal row.
 SHARES = (2, 10, 50)
 #: ART needs about 25,000 queries. On a tree model its step halving can go on for ever; such rows are left out.
 ENDLESS = 27_000
-
-
-def load(folder, name):
-    table = pd.read_csv(next(Path(folder).rglob(f"{name}.csv.gz")))
-    y = pd.factorize(table.pop(LABELS[name]), sort=True)[0]
-    X = minmax_scale(table.to_numpy(float)).clip(0, 1).astype(np.float32)
-    return train_test_split(X, y, test_size=0.2, random_state=0)
 
 
 def models():
@@ -78,21 +66,15 @@ def ours(model, X, norm, queries):
 
 
 def compare(model, X, norm):
-    started = time.process_time()
-    distances, counts = peer(model, X, NORMS[norm])
+    (distances, counts), seconds = timed(peer, model, X, NORMS[norm])
     kept = counts <= ENDLESS
     theirs = np.median(distances[kept])
-    cells = [
-        str(kept.sum()),
-        f"{counts.min():,}",
-        f"{theirs:.3g}",
-        f"{(time.process_time() - started) / len(X):.2f}",
-    ]
+    cells = [kept.sum(), f"{counts.min():,}", f"{theirs:.3g}", f"{seconds / len(X):.2f}"]
     for share in SHARES:
-        started = time.process_time()
-        cells.append(f"{np.median(ours(model, X, norm, int(counts.min()) // share)[kept]) / theirs:.3f}")
+        upper, seconds = timed(ours, model, X, norm, int(counts.min()) // share)
+        cells.append(f"{np.median(upper[kept]) / theirs:.3f}")
         if share == SHARES[0]:
-            cells.append(f"{(time.process_time() - started) / len(X):.2f}")
+            cells.append(f"{seconds / len(X):.2f}")
     return cells
 
 
@@ -106,14 +88,14 @@ def main():
     np.random.seed(0)  # noqa: NPY002 (ART draws from the global state)
     head = ["Data", "Model", "Norm", "Rows", "ART queries", "ART median", "ART s/row"]
     head += [f"Ratio at 1/{SHARES[0]}", "s/row", *(f"Ratio at 1/{share}" for share in SHARES[1:])]
-    print("| " + " | ".join(head) + " |\n" + "|---" * len(head) + "|")
+    print_row(head, head=True)
     for name in arguments.data or LABELS:
-        train, test, y, _ = load(arguments.folder, name)
+        train, test, y, _ = scaled_split(arguments.folder, name)
+        X = test[: arguments.rows].astype(np.float32)  # ART works in float32
         for kind, model in models().items():
-            model.fit(train, y)
+            model.fit(train.astype(np.float32), y)
             for norm in NORMS:
-                cells = [name, kind, norm, *compare(model, test[: arguments.rows], norm)]
-                print("| " + " | ".join(cells) + " |", flush=True)
+                print_row([name, kind, norm, *compare(model, X, norm)])
 
 
 if __name__ == "__main__":
