@@ -16,7 +16,7 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import Normalizer, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, Normalizer, OneHotEncoder, StandardScaler
 from sklearn.svm import SVC
 from truth import NORMS, Grid, pipeline, table
 
@@ -233,3 +233,33 @@ def test_importing_sapper_is_light():
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
         == "\n"
     )
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [lambda model: model.predict, lambda model: make_pipeline(FunctionTransformer(lambda X: X), model)],
+)
+def test_categories_that_no_audited_row_holds_are_not_proved_harmless(hide):
+    X = pd.DataFrame({"proto": ["tcp", "udp", "icmp"] * 10})
+    model = make_pipeline(OneHotEncoder(), LogisticRegression(C=100)).fit(X, (X["proto"] == "icmp") * 1)
+    blind = audit(hide(model), X[:2], [0, 0], Threat("l0"))
+    assert (blind.status.tolist(), blind.lower.tolist()) == (["unknown"] * 2, [1, 1])
+    assert "categories" in blind.reason[0]
+    for listed, status in ((["tcp", "udp"], "certified"), (["tcp", "udp", "icmp"], "evaded")):
+        assert set(audit(hide(model), X[:2], [0, 0], Threat("l0", categorical={"proto": listed})).status) == {
+            status
+        }
+
+
+def test_labels_that_looked_like_probabilities_are_not_certified():
+    with pytest.raises(InputError, match="looked like probabilities"):
+        audit(lambda X: 1.0 + (X[:, 0] == 37), np.array([[0.0]]), None, Threat(integer=[0], bounds=(0, 99)))
+
+
+def test_a_frame_of_scores_names_its_classes_and_sparse_columns_are_read():
+    def scores(rows):
+        return pd.DataFrame({"spam": rows["a"], "ham": 1 - rows["a"]})
+
+    rows = pd.DataFrame({"a": pd.arrays.SparseArray([0.0, 0.75], fill_value=0.0)})
+    result = audit(scores, rows, ["ham", "spam"], Threat(bounds=(0, 1)))
+    np.testing.assert_allclose(result.upper, [0.5, 0.25], rtol=1e-3)

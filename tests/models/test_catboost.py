@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.model_selection import FixedThresholdClassifier
-from truth import NORMS, Grid, pipeline, table
+from truth import NORMS, VALUES, Grid, pipeline, table
 
 import sapper
 from sapper.cli.model_files import load_model
@@ -21,7 +21,13 @@ def classifier(**settings):
 
 def check(model, X, y, grid, *, closed=True, predict=None):
     X, y, predict = X[:30], y[:30], predict or model.predict
-    result = sapper.audit(model, X, y, grid.threat(), time_limit=None, n_jobs=1)
+    # One-hot splits do not show whether there are more categories. Target statistics do.
+    listed = (
+        {"colour": VALUES["colour"]}
+        if model.get_params().get("one_hot_max_size", 1) > 1 or not closed
+        else None
+    )
+    result = sapper.audit(model, X, y, grid.threat(categorical=listed), time_limit=None, n_jobs=1)
     assert bool(result.notes) != closed, result.notes
     grid.check(result, lambda rows: np.ravel(predict(rows)), X, y, closed=closed)
     return result
@@ -150,3 +156,15 @@ def test_unfitted_models_and_damaged_files_are_refused(tmp_path):
     (tmp_path / "model.cbm").write_bytes(b"no model")
     with pytest.raises(sapper.InputError, match="cannot be read as a CatBoost model"):
         load_model(str(tmp_path / "model.cbm"))
+
+
+@pytest.mark.parametrize("one_hot_max_size", [1, 8])
+def test_a_category_that_the_rows_lack_limits_the_proofs(one_hot_max_size):
+    X = pd.DataFrame({"proto": ["tcp", "udp", "icmp"] * 30, "size": np.arange(90) % 2})
+    options = {"verbose": 0, "thread_count": 1, "allow_writing_files": False, "max_ctr_complexity": 1}
+    model = catboost.CatBoostClassifier(
+        20, cat_features=["proto"], one_hot_max_size=one_hot_max_size, **options
+    )
+    model.fit(X, X["proto"] == "icmp")
+    assert set(sapper.audit(model, X[:2], None, sapper.Threat("l0")).status) == {"unknown"}
+    assert set(sapper.audit(model, X[:3], None, sapper.Threat("l0")).status) == {"evaded"}

@@ -18,6 +18,7 @@ from sklearn.preprocessing import FunctionTransformer, MinMaxScaler, StandardSca
 
 from sapper import InputError, Threat, audit
 from sapper.models.readers import sklearn_trees
+from sapper.models.readers import xgboost as xgboost_reader
 
 LIGHT = {"min_child_samples": 1, "min_data_in_bin": 1, "verbose": -1, "n_jobs": 1}
 LEARNERS = {
@@ -231,3 +232,39 @@ def test_continuous_features_against_the_plain_integer_program(model, norm):
     )
     assert result.exact.all()
     np.testing.assert_allclose(result.upper, [program.solve(x, norm, 30)[1] for x in X[:5]], rtol=1e-3)
+
+
+@pytest.mark.parametrize("objective", ["binary:logitraw", "binary:hinge", "reg:squarederror"])
+def test_xgboost_cuts_any_objective_at_a_half(objective):
+    X, y = random_table(10)
+    model = xgboost.XGBClassifier(n_estimators=6, max_depth=3, objective=objective, n_jobs=1).fit(X, y)
+    assert_on_the_last_bit(model, X[:20], audit(model, X[:20], None, Threat("l1")))
+
+
+def test_a_misread_decision_rule_is_refused(monkeypatch):
+    monkeypatch.setitem(xgboost_reader._BOUNDARIES, "binary:logitraw", 0.0)
+    X, y = random_table(10)
+    model = xgboost.XGBClassifier(n_estimators=30, objective="binary:logitraw", n_jobs=1).fit(X, y)
+    assert "predicts otherwise" in audit(model, X[:20], None, Threat(), time_limit=0).notes[0]
+
+
+def test_arrow_integers_behind_a_scaler():
+    X, y = random_table(11, n_columns=4)
+    frame = pd.DataFrame((X * 20).astype(int), columns=list("abcd"))
+    model, threat = (
+        make_pipeline(StandardScaler(), LEARNERS["forest"]()).fit(frame, y),
+        Threat(integer=list("abcd")),
+    )
+    result = audit(model, frame[:20].astype("int64[pyarrow]"), None, threat)
+    assert result.exact.all()
+    np.testing.assert_array_equal(result.upper, audit(model, frame[:20], None, threat).upper)
+
+
+def test_codes_that_lightgbm_left_off_its_record_are_not_proved_harmless():
+    X = np.array([0] * 200 + [1] * 200 + [2] * 200 + [3], dtype=float)[:, None]
+    model = lightgbm.LGBMClassifier(n_estimators=5, verbose=-1, n_jobs=1).fit(
+        X, X[:, 0] > 1, categorical_feature=[0]
+    )
+    assert audit(model, X[:1], None, Threat(decrease_only=[0])).status == ["unknown"]
+    assert audit(model, X[:1], None, Threat(categorical={0: [0, 1]})).status == ["certified"]
+    assert audit(model, X[:1], None, Threat(categorical={0: [0, 3]})).exact[0]

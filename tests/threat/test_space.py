@@ -130,3 +130,13 @@ def test_a_value_just_outside_its_bound_is_tolerated():
 def test_bad_settings_name_the_argument_row_and_column(settings, message):
     with pytest.raises(InputError, match=message):
         compiled(pd.DataFrame({"a": [0, 2.1], "b": [1, 0], "c": ["x", "y"]}), **settings)
+
+
+def test_numeric_categories_obey_only_their_own_bounds_and_steps():
+    rows = pd.DataFrame({"share": [0.5, 0.1, 0], "port": pd.Categorical([22, 80, 80], [22, 80, 443])})
+    for bounds, choices in (((0, 1), [22, 80, 443]), ({"port": (0, 100)}, [22, 80])):
+        assert compiled(rows, bounds=bounds, step={"port": 1})[0].codec.categories[1].values == choices
+    with pytest.raises(InputError, match="row 1, column 'port': 80 is outside"):
+        compiled(rows, bounds={"port": (0, 50)})
+    with pytest.raises(InputError, match="step: 'port' is categorical"):
+        compiled(rows, step={"port": 2})

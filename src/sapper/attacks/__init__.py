@@ -4,7 +4,9 @@ from sapper.attacks.biggio import Biggio
 from sapper.attacks.blending import Blending
 from sapper.attacks.genetic import Genetic
 from sapper.attacks.gradient import GradientSearch
+from sapper.attacks.gradient_objective import GradientDescent
 from sapper.attacks.mimicry import Mimicry
+from sapper.attacks.objective_greedy import ObjectiveGreedy
 from sapper.attacks.query import (
     CoordinateGreedy,
     GradientEstimation,
@@ -15,6 +17,8 @@ from sapper.attacks.query import (
     SquareSearch,
 )
 from sapper.attacks.surrogate import Surrogate
+from sapper.attacks.text_beam import WordBeam
+from sapper.attacks.text_search import WordSearch
 from sapper.attacks.transfer import Transfer
 
 __all__ = [
@@ -22,6 +26,7 @@ __all__ = [
     "Blending",
     "CoordinateGreedy",
     "Genetic",
+    "GradientDescent",
     "GradientEstimation",
     "GradientSearch",
     "HopSkipJump",
@@ -29,7 +34,10 @@ __all__ = [
     "LowdMeekLine",
     "Mimicry",
     "Nelson",
+    "ObjectiveGreedy",
     "SquareSearch",
     "Surrogate",
     "Transfer",
+    "WordBeam",
+    "WordSearch",
 ]

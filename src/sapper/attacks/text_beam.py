@@ -40,7 +40,8 @@ class WordBeam:
         bag = batch.problem.core
         assert isinstance(bag, Bag)
         rows = list(open_rows(batch, bag, proving=False))
-        for clearance in (0.0, 1e-4):  # the second is for witnesses that the model's rounding undid
+        # Later passes are for witnesses that the model's rounding undid, or that lack the threat's margin.
+        for clearance in dict.fromkeys((0.0, 1e-4, batch.problem.threat.margin + 1e-4)):
             found = [(row, draft) for row in rows if (draft := self._attack(batch, bag, row, clearance))]
             if not found:
                 return

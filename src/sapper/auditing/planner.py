@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sapper import attacks, certify, solvers
+from sapper.auditing.attack_models import further_methods
 from sapper.errors import InputError
 from sapper.models.forest import Forest
 from sapper.models.linear import Linear
@@ -33,6 +34,12 @@ def plan(problem: Problem, methods: Sequence[Method] | None = None) -> list[Step
     """The default plan, or the user's own methods once each has agreed to the problem."""
     if methods is not None:
         return [_requested(method, problem) for method in methods]
+    return [*_least_cost(problem), *(Step(method, skipped) for method, skipped in further_methods(problem))]
+
+
+def _least_cost(problem: Problem) -> list[Step]:
+    if problem.domain.kind == "text":
+        return _text(problem)
     if problem.domain.kind == "objects":
         return [Step(attacks.Genetic())]
     if problem.threat.access == "white-box":
@@ -47,11 +54,13 @@ def plan(problem: Problem, methods: Sequence[Method] | None = None) -> list[Step
 def _white_box(problem: Problem) -> list[Step]:
     solvable = "an exact solver applies" if isinstance(problem.core, Linear | Forest) else None
     readable = "the model's insides can be read" if problem.core is not None else None
+    # Elsewhere a linear model's open rows gain from a witness that Milp only has to beat.
+    quick_program = len(problem.oracle.classes or ()) <= 2 and bool(problem.threat.relations)
     listed: list[tuple[Method, str | None]] = [
         (solvers.LinearSolver(), None),
         (solvers.TreeSolver(), None),
+        (attacks.GradientSearch(), solvable if quick_program else None),
         (solvers.Milp(), None),
-        (attacks.GradientSearch(), solvable),
         (
             attacks.HopSkipJump(share=0.4),
             readable or ("the model gives scores" if problem.oracle.has_scores else None),
@@ -62,6 +71,17 @@ def _white_box(problem: Problem) -> list[Step]:
         (solvers.Exhaustive(), solvable or (None if problem.certify else "certify is off")),
     ]
     return [Step(method, method.unsupported(problem) or needless) for method, needless in listed]
+
+
+def _text(problem: Problem) -> list[Step]:
+    smallest, search, every = Step(solvers.SmallestEdit()), attacks.WordSearch(), solvers.EveryEdit()
+    readers: list[Method] = [attacks.WordBeam(), solvers.WordBound(), solvers.WordSolver()]
+    inside = [Step(method, method.unsupported(problem.as_owner)) for method in readers]
+    if problem.threat.access == "white-box":
+        readable = "the model's insides can be read" if problem.core is not None else None
+        return [smallest, *inside, Step(search, readable), Step(every, every.unsupported(problem))]
+    proofs = [Step(step.method, proofs_only=True) for step in inside if problem.certify and not step.skipped]
+    return [smallest, Step(search), *proofs]
 
 
 def _by_queries(problem: Problem) -> list[Method]:

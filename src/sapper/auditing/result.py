@@ -43,7 +43,7 @@ class AuditResult:
         status: ``"misclassified"``, ``"evaded"``, ``"certified"``, ``"unknown"``, or ``"skipped"`` outside the
             threat's source. No budget counts as an infinite one.
         lower: Proved. 0 if misclassified, NaN if skipped.
-        upper: The cost of the witness; infinite without one. 0 if misclassified, NaN if skipped.
+        upper: The cost of the cheapest evasion found; infinite without one. 0 if misclassified, NaN if skipped.
         exact: Whether the bracket is closed: to a relative 1e-4, or the precision of the model's input.
         adversarial: The witnesses, shaped like `X`. A row without one is unchanged.
         queries: Model evaluations under black-box access.
@@ -55,6 +55,7 @@ class AuditResult:
         plan: The methods considered, in order.
         notes: Whatever else a reader of the figures should know.
         seconds: How long the audit took.
+        task: ``"anomalies"``, ``"clusters"`` or ``"actions"``; empty for classes and regression.
         version: The version of sapper that ran it.
     """
 
@@ -80,12 +81,18 @@ class AuditResult:
     seconds: float
     describe_changes: Callable[[Array], pd.DataFrame]
     extras: dict[str, Array] = field(default_factory=dict)
+    task: str = ""
     version: str = __version__
 
     @property
     def attacked(self) -> Array:
         """The rows that the threat covers."""
         return self.status != "skipped"
+
+    @property
+    def spent(self) -> Array:
+        """What each row of `adversarial` costs: `upper`, unless the threat's objective is not the least cost."""
+        return np.fmax(self.upper, self.extras.get("cost", np.nan))
 
     @property
     def counts(self) -> dict[str, int]:

@@ -111,7 +111,8 @@ def _run(problem: Problem, steps: list[Step], rows: Array, seed: list[int]) -> F
 
 def _follow(batch: Batch, steps: list[Step], rng: np.random.Generator) -> None:
     for step in steps:
-        open_rows = batch.open_rows()
+        # An objective is still improved after the bracket has closed.
+        open_rows = batch.hopeful_rows() if getattr(step.method, "optimises", False) else batch.open_rows()
         if step.skipped or not open_rows.size:
             continue
         batch.method, before, started = step.name, batch.spent.sum(), time.perf_counter()

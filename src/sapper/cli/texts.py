@@ -20,14 +20,11 @@ delete = true
 # Words and phrases that the message needs, which may be neither removed nor replaced.
 immutable = []
 
-# What may stand in for a word, as in: free = ["gratis", "no charge"]
-[synonyms]
-
 # The price of each edit. Any other key is a word, and multiplies the price of editing it.
-[weights]
-insert = 1
-delete = 1
-replace = 1""".splitlines()
+# weights = { insert = 1, delete = 1, replace = 1 }
+
+# What may stand in for a word, as in: free = ["gratis", "no charge"]
+[synonyms]""".splitlines()
 
 
 def strings(cells: Any) -> pd.Series:

@@ -83,12 +83,14 @@ class Reading:
         raw: The estimator's own scores for encoded rows, in the core's layout once `padded`.
         slope: For two classes: the probability is the logistic function of this times the margin...
         voters: ...or, if this is not 0, the score divided by this.
+        vouched: Encoded columns whose categories the model does not name, but has none of beyond the space's.
     """
 
     core: Core
     raw: Callable[[Any], Any]
     slope: float = 1.0
     voters: int = 0
+    vouched: tuple[int, ...] = ()
 
 
 def padded(scores: Any) -> Array:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
+from sapper._types import Array
 from sapper.errors import InputError, first_line
 from sapper.models import readers
 from sapper.models.core import Core, Unreadable
@@ -27,13 +29,17 @@ from sapper.threat.table import Table, is_numeric
 
 @dataclass(frozen=True)
 class Model:
-    """A model over the points of a domain. Without a `core` it is opaque, and `obstacle` says why."""
+    """A model over the points of a domain. Without a `core` it is opaque, and `obstacle` says why.
+
+    In the `unnamed` features the model may know categories that neither it, the threat nor the rows name.
+    """
 
     name: str
     domain: Domain
     oracle: Oracle
     core: Core | None
     obstacle: str = ""
+    unnamed: tuple[int, ...] = ()
 
 
 def open_model(
@@ -53,12 +59,20 @@ def open_model(
     oracle = consult(
         model, feed, space, threshold=parts.threshold, regression=regression, labels=labels, classes=classes
     )
-    if lineage is None:
-        return Model(parts.name, space, oracle, None, obstacle)
-    try:
-        return Model(parts.name, space, oracle, _read(parts, feed, lineage, space, oracle))
-    except Unreadable as why:
-        return Model(parts.name, space, oracle, None, str(why))
+    core, vouched = None, np.zeros(0, dtype=int)
+    if lineage is not None:
+        try:
+            core, vouched = _read(parts, feed, lineage, space, oracle)
+        except Unreadable as why:
+            obstacle = str(why)
+    suspects = np.setdiff1d(list(tracer.known), vouched).tolist()
+    if core is None:  # it may do anything with a column, but a category dtype lists what the column can hold
+        suspects += [
+            c for c in feed.columns if c >= 0 and not isinstance(table.dtypes[c], pd.CategoricalDtype)
+        ]
+    found, columns = space.codec.categories, space.codec.column
+    unnamed = tuple(j for j in found if found[j].partial and space.mutable[j] and columns[j] in suspects)
+    return Model(parts.name, space, oracle, core, obstacle, unnamed)
 
 
 def known_categories(model: Any, table: Table) -> dict[int, list[Any]]:
@@ -67,7 +81,7 @@ def known_categories(model: Any, table: Table) -> dict[int, list[Any]]:
     parts, tracer = dismantle(model), Tracer()
     with suppress(Unreadable):
         _trace(parts, Lineage.of(match_columns(model, parts.first, table).columns), tracer, table)
-    return tracer.known
+    return {c: [value for value in values if value is not ...] for c, values in tracer.known.items()}
 
 
 def _trace(parts: Parts, columns: Lineage, tracer: Tracer, table: Table) -> Lineage:
@@ -80,11 +94,15 @@ def _trace(parts: Parts, columns: Lineage, tracer: Tracer, table: Table) -> Line
     return columns
 
 
-def _read(parts: Parts, feed: Feed, lineage: Lineage, space: Space, oracle: Oracle) -> Core:
+def _read(parts: Parts, feed: Feed, lineage: Lineage, space: Space, oracle: Oracle) -> tuple[Core, Array]:
+    """The checked core, and the table's columns that `Reading.vouched` stands for."""
     encoder = Encoder(space, feed, parts.steps, lineage)
     try:
         with warnings.catch_warnings(action="ignore"):  # probes lie far from the data on purpose
-            return checked_core(readers.read(parts.estimator, encoder), parts, encoder, oracle)
+            reading = readers.read(parts.estimator, encoder)
+            return checked_core(reading, parts, encoder, oracle), lineage.source[list(reading.vouched)]
+    except InputError:
+        raise
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         # The model refused a probe, or a library has moved its insides. Queries still work in both cases.
         raise Unreadable(f"reading it failed ({first_line(error)})") from error

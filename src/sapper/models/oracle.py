@@ -79,6 +79,11 @@ class Oracle:
         if self.output == "values":
             return scores[:, 1], scores
         if self.output == "probabilities" and answer.size == len(answer):
+            for stray in scores[np.abs(scores[:, 1] - 0.5) > 0.501, 1]:
+                raise InputError(
+                    f"model: its answers looked like probabilities until it returned {stray:g}; have it return "
+                    "labels as integers or text, or scores with one column per class"
+                )
             scores[:, 0] = 1 - scores[:, 1]
         predicted = np.where(np.isnan(scores).any(axis=1), REFUSED, scores.argmax(axis=1))
         return predicted, _logarithm(scores) if self.output == "probabilities" else scores
@@ -118,6 +123,8 @@ class Oracle:
                     predicted[rows], part = self.observe(data)
                 if found is not None:
                     found[rows] = part
+            except InputError:
+                raise
             except (ValueError, ArithmeticError, LookupError):
                 retries += 1
                 middle = (rows.start + rows.stop) // 2
@@ -160,7 +167,7 @@ def consult(
     if regression:
         return Oracle(call, feed, "values", None)
     if output == "values":
-        count = _first_answers(Oracle(call, feed, "values", None), domain)[1][0].size
+        count = np.asarray(_first_answers(Oracle(call, feed, "values", None), domain)[1])[0].size
         if count == 1:
             raise InputError(
                 "deviation: for a regression model, the threat must say what error counts as an evasion"
@@ -177,7 +184,10 @@ def consult(
             lambda data: names[codes.get_indexer(call(data))], feed, "labels", classes, scorer, task=task
         )
     if output is None:
-        output, count = _recognise(Oracle(call, feed, "values", None), domain, labels)
+        output, count, columns = _recognise(Oracle(call, feed, "values", None), domain, labels)
+        classes = (
+            columns if classes is None and count > 1 and labels and set(labels) <= set(columns) else classes
+        )
     if output == "labels" and not count:
         return Oracle(call, feed, "labels", list(classes or labels))
     classes = _name_outputs(max(count, 2), labels, classes)
@@ -227,21 +237,22 @@ def _booster(model: Any) -> tuple[Callable[[Any], Any], Output, int] | None:
     return None
 
 
-def _first_answers(oracle: Oracle, domain: Domain) -> tuple[Array, Array]:
+def _first_answers(oracle: Oracle, domain: Domain) -> tuple[Array, Any]:
     """A few of the rows, as points, and what the model returns for them."""
     x = domain.encode(np.arange(min(8, domain.n_rows)))
     try:
-        return x, np.asarray(oracle.run(oracle.call, domain.decode(x)))
+        return x, oracle.run(oracle.call, domain.decode(x))
     except Exception as error:
         raise InputError(f"model: it cannot predict these rows ({first_line(error)})") from error
 
 
-def _recognise(oracle: Oracle, space: Domain, labels: list[Any]) -> tuple[Output, int]:
-    """Tell from a function's answers whether they are labels, probabilities or logits."""
-    x, answer = _first_answers(oracle, space)
+def _recognise(oracle: Oracle, space: Domain, labels: list[Any]) -> tuple[Output, int, list[Any]]:
+    """Tell from a function's answers whether they are labels, probabilities or logits; how many; and their names."""
+    x, given = _first_answers(oracle, space)
+    answer, columns = np.asarray(given), list(getattr(given, "columns", ()))
     count = np.size(answer[0]) if answer.ndim else 1
     if count == 1 and answer.dtype.kind != "f":
-        return "labels", 0
+        return "labels", 0, []
     if count == 1 and isinstance(space, Space):
         # A few logits can look like probabilities or labels, so ask further afield too.
         spread = 4 * np.maximum(space.most - space.least, np.maximum(np.abs(space.most), 1))
@@ -254,11 +265,10 @@ def _recognise(oracle: Oracle, space: Domain, labels: list[Any]) -> tuple[Output
         answer = np.append(answer, more[~np.isnan(more)])
     allowed = {*labels, 0, 1} if len(labels) > 1 else set(range(-1, 10))
     if count == 1 and set(answer.flat) <= allowed and not ((answer == 0) | (answer == 1)).all():
-        return "labels", 0
+        return "labels", 0, []
     in_range = not ((answer < 0) | (answer > 1)).any()
-    return "probabilities" if in_range and (
-        count == 1 or np.allclose(answer.sum(axis=1), 1)
-    ) else "logits", count
+    adds_up = count == 1 or np.allclose(answer.sum(axis=1), 1)
+    return "probabilities" if in_range and adds_up else "logits", count, columns
 
 
 def _name_outputs(count: int, labels: list[Any], classes: list[Any] | None) -> list[Any]:

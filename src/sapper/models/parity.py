@@ -33,6 +33,7 @@ def checked_core(reading: Reading, parts: Parts, encoder: Encoder, oracle: Oracl
             raise Unreadable("the copy that sapper read from it gives other scores than the model")
     if parts.threshold is not None:
         core = _thresholded(reading, parts, parts.threshold, encoder, usual)
+    usual = np.vstack([usual, _near_boundary(core, usual)])
     scores, error = core.scores(usual), core.error(usual)
     predicted = oracle.observe(space.codec.decode(usual))[0]
     if core.rule.kind == "value":
@@ -58,6 +59,25 @@ def _probes(space: Space) -> Array:
     spread = np.where(spread > 0, spread, np.maximum(np.abs(space.most), 1))
     moved = space.snap(x, x + rng.normal(size=x.shape) * spread * rng.random((count, 1)))
     return np.vstack([x[:: max(count // n_rows, 1)], mixed, moved])
+
+
+def _near_boundary(core: Core, z: Array) -> Array:
+    """Points on either side of the core's boundary, where a misread decision rule would show."""
+    if core.rule.kind == "value":
+        return z[:0]
+    decided, pairs = core.rule.decide(core.scores(z)), min(8, max(2**16 // z.shape[1], 1))
+    others = z[decided != decided[0]][-pairs:]
+    if not len(others):
+        return others
+    start, end = np.resize(z[decided == decided[0]], others.shape), others
+    lines, shares = np.arange(len(start)), np.linspace(0, 1, 12)[:, None]
+    for _ in range(2):
+        first = np.broadcast_to(start[:, None], (len(start), len(shares), z.shape[1]))
+        path = core.space.snap(first, first + shares * (end - start)[:, None])
+        crossed = core.rule.decide(core.scores(np.vstack(path))).reshape(path.shape[:2]) != decided[0]
+        after = np.maximum(crossed.argmax(axis=1), 1)
+        start, end = path[lines, after - 1], path[lines, after]
+    return np.vstack([start, end])
 
 
 def _thresholded(reading: Reading, parts: Parts, threshold: Threshold, encoder: Encoder, z: Array) -> Core:

@@ -6,6 +6,7 @@ from typing import Any
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
 from sklearn.model_selection._search import BaseSearchCV
+from sklearn.multiclass import OneVsOneClassifier, OneVsRestClassifier
 from sklearn.pipeline import Pipeline
 
 from sapper.models.core import is_stock
@@ -64,7 +65,12 @@ def active_steps(steps: list[tuple[str, Any]]) -> list[Any]:
 def members(estimator: Any) -> list[Any]:
     """The fitted models inside an ensemble or calibration wrapper that see the same columns as it does."""
     calibrated = [pair.estimator for pair in getattr(estimator, "calibrated_classifiers_", [])]
-    return calibrated + [m for m in getattr(estimator, "named_estimators_", {}).values() if m != "drop"]
+    one_each = (
+        estimator.estimators_ if isinstance(estimator, OneVsRestClassifier | OneVsOneClassifier) else []
+    )
+    return [*calibrated, *one_each] + [
+        m for m in getattr(estimator, "named_estimators_", {}).values() if m != "drop"
+    ]
 
 
 def _is_sampling_pipeline(model: Any) -> bool:

@@ -15,6 +15,7 @@ from sapper.models.model import Model, open_model
 from sapper.models.onnx import adapt_onnx
 from sapper.models.oracle import Oracle
 from sapper.problem.goal import Goal, WrongClass, WrongValue
+from sapper.problem.lead import fitted_goal
 from sapper.problem.task_goals import ClassByRow, NearValue
 from sapper.threat import Threat
 from sapper.threat.domain import Domain
@@ -122,6 +123,7 @@ def compile_problem(
             oracle.classes += [name for name in wanted if name not in oracle.classes]
         label = predicted if given is None else _positions(given, oracle.classes, "y")
         goal, truth, attacked = _class_goal(threat, oracle.classes, label, aims)
+    goal = fitted_goal(goal, opened, threat)
     problem = Problem(threat, opened, goal, label, truth, predicted, attacked, time_limit, certify)
     problem.related(opened.domain.encode(np.arange(1)))  # refuses a faulty relation before any work is done
     return problem

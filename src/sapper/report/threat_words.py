@@ -35,7 +35,9 @@ def describe(threat: Threat) -> dict[str, list[str]]:
         "Words": _words(threat),
         "Edits": _edits(threat),
         "Moves": _moves(threat),
-        "Cannot change": _columns(threat.immutable),
+        "Cannot change": [_labels(threat.immutable)]
+        if threat.immutable and _words(threat)
+        else _columns(threat.immutable),
         "Can only rise": _columns(threat.increase_only),
         "Can only fall": _columns(threat.decrease_only),
         "Whole numbers": _columns(threat.integer),

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from sapper.auditing import AuditResult
-from sapper.auditing.findings import TASK_NOTES
 from sapper.report import evasions
 from sapper.report.words import count, number, percent
 from sapper.threat import Threat
@@ -142,7 +141,7 @@ def _deed(result: AuditResult) -> str | None:
     """What an evasion does to a model that has no right answers to lose, with a gap for the rows."""
     if result.counts["misclassified"]:
         return None
-    return next((_DEEDS[task] for task, note in TASK_NOTES.items() if note in result.notes), None)
+    return _DEEDS.get(result.task)
 
 
 def _price(threat: Threat, typical: TypicalCost) -> str:
@@ -181,7 +180,7 @@ def _some(n: int, total: int) -> str:
 
 
 def _counts_features(threat: Threat) -> bool:
-    return threat.norm == "l0" and threat.weights in (None, 1)
+    return threat.norm == "l0" and threat.weights in (None, 1) and not threat.substitutes
 
 
 def _features(cost: float) -> str:

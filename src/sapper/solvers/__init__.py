@@ -3,6 +3,19 @@
 from sapper.solvers.exhaustive import Exhaustive
 from sapper.solvers.linear import LinearSolver
 from sapper.solvers.milp import Milp
+from sapper.solvers.objective import LinearObjective
+from sapper.solvers.text import EveryEdit, WordSolver
+from sapper.solvers.text_bound import SmallestEdit, WordBound
 from sapper.solvers.trees import TreeSolver
 
-__all__ = ["Exhaustive", "LinearSolver", "Milp", "TreeSolver"]
+__all__ = [
+    "EveryEdit",
+    "Exhaustive",
+    "LinearObjective",
+    "LinearSolver",
+    "Milp",
+    "SmallestEdit",
+    "TreeSolver",
+    "WordBound",
+    "WordSolver",
+]

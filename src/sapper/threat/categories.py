@@ -10,7 +10,7 @@ from sapper._types import Array
 from sapper.errors import InputError, hint, plain
 from sapper.threat.codec import Categories
 from sapper.threat.table import Table, is_numeric
-from sapper.threat.threat import Threat
+from sapper.threat.threat import Threat, is_number
 
 
 def find_groups(threat: Threat, table: Table) -> dict[str, Array]:
@@ -58,8 +58,27 @@ def find_categories(
     for j in np.flatnonzero(wanted[column]).tolist():
         if j not in groups:
             c = int(column[j])
-            found[j] = _column_categories(table, c, listed.get(c), known.get(c), bounds[0][j], bounds[1][j])
+            # Bounds for all features are meant for the numeric ones.
+            span = (bounds[0][j], bounds[1][j]) if isinstance(threat.bounds, Mapping) else (-np.inf, np.inf)
+            found[j] = _column_categories(table, c, listed.get(c), known.get(c), *span)
+    for key, step in threat.step.items() if isinstance(threat.step, Mapping) else ():
+        if (
+            key not in (threat.one_hot or ())
+            and (j := np.flatnonzero(column == table.position(key, "step"))).size
+        ):
+            _check_step(found.get(int(j[0])), key, step)
     return dict(sorted(found.items()))
+
+
+def _check_step(categories: Categories | None, key: Any, step: Any) -> None:
+    """A categorical column takes any of its categories, so a step must allow for them all."""
+    values = [] if categories is None else categories.values[: categories.choices]
+    if values and is_number(step) and step > 0 and all(map(is_number, values)):
+        counts = (np.array(values) - values[0]) / step
+        if not np.allclose(counts, np.rint(counts), rtol=1e-6, atol=1e-6):
+            raise InputError(
+                f"step: {key!r} is categorical, with values that are not {step:g} apart; list the allowed ones under categorical"
+            )
 
 
 def _group_categories(table: Table, members: Array) -> Categories:
@@ -84,7 +103,10 @@ def _column_categories(
             f"{table.argument}: column {table.names[c]!r} holds lists or tables, not values"
         ) from None
     declared = list(cells.dtype.categories) if isinstance(cells.dtype, pd.CategoricalDtype) else []
-    learnt = [] if known is None else [plain(value) for value in known if not pd.isna(value)]
+    learnt = (
+        [] if known is None else [plain(value) for value in known if not (value is ... or pd.isna(value))]
+    )
+    partial = not learnt or any(value is ... for value in known or ())
     if learnt and held and isinstance(learnt[0], str) != isinstance(held[0], str):
         raise InputError(
             f"{table.where(int(cells.notna().argmax()), c)}: the model knows categories such as "
@@ -94,7 +116,9 @@ def _column_categories(
         if not isinstance(listed, tuple):
             raise InputError(f"{argument}: expected a list of categories, got {listed!r}")
         for value in listed:
-            if isinstance(value, tuple | Mapping) or (learnt and value not in [*learnt, *held]):
+            if isinstance(value, tuple | Mapping) or (
+                isinstance(value, str) and learnt and value not in [*learnt, *held]
+            ):
                 raise InputError(
                     f"{argument}: {value!r} is unknown to the model; {hint(value, learnt or held)}"
                 )
@@ -111,6 +135,10 @@ def _column_categories(
         else:
             choices.sort(key=lambda value: (0, value) if isinstance(value, int | float) else (1, str(value)))
     choices = [v for v in dict.fromkeys(choices) if not isinstance(v, int | float) or low <= v <= high]
+    for value in held:
+        if isinstance(value, int | float) and not low <= value <= high:
+            row = int((cells == value).fillna(False).argmax())
+            raise InputError(f"{table.where(row, c)}: {value:g} is outside its bounds [{low:g}, {high:g}]")
     present = list(dict.fromkeys([*choices, *held]))
     spellings = {type(value): value for value in cells[cells.isna()].astype(object)}
-    return Categories([*present, *spellings.values()], len(choices), len(present))
+    return Categories([*present, *spellings.values()], len(choices), len(present), partial and not listed)

@@ -21,12 +21,14 @@ class Categories:
     """The values of a categorical feature, in the order of their codes.
 
     The adversary may choose any of the first `choices`. Then come values that rows hold but that nobody
-    may move to, and last, from `present` on, the column's spellings of "missing".
+    may move to, and last, from `present` on, the column's spellings of "missing". The choices are
+    `partial` if neither the threat nor the model names them all.
     """
 
     values: list[Any]
     choices: int
     present: int
+    partial: bool = False
 
     def encode(self, column: pd.Series) -> Array:
         codes = pd.Index(self.values[: self.present], dtype=object).get_indexer(column.astype(object))
@@ -111,7 +113,9 @@ class Codec:
             values = (values == np.flatnonzero(self.groups[j] == column)[0]).astype(float)
         elif j in self.categories:
             return self._typed(j, dtype).take(values.astype(np.intp))
-        return values.astype(dtype) if isinstance(dtype, np.dtype) else pd.array(values).astype(dtype)
+        if isinstance(dtype, np.dtype):
+            return values.astype(dtype)
+        return pd.array(np.trunc(values) if dtype.kind in "iub" else values).astype(dtype)
 
     def _typed(self, j: int, dtype: Any) -> Any:
         if (j, dtype) not in self._typed_categories:

@@ -132,8 +132,10 @@ def _normalised(X: Any, argument: str) -> Any:
 
 
 def _with_numbers_found(frame: pd.DataFrame) -> pd.DataFrame:
-    """Give a numeric dtype to object columns that hold numbers. Text stays as it is, None and all."""
+    """Give a plain dtype to object and sparse columns that hold numbers. Text stays as it is, None and all."""
     frame = frame.copy(deep=False)
+    for c in np.flatnonzero([isinstance(dtype, pd.SparseDtype) for dtype in frame.dtypes]):
+        frame.isetitem(c, frame.iloc[:, c].sparse.to_dense())
     for c in np.flatnonzero(frame.dtypes == np.dtype(object)):
         kind = pd.api.types.infer_dtype(frame.iloc[:, c], skipna=True)
         if kind in ("integer", "floating", "mixed-integer-float", "decimal"):

@@ -2,7 +2,7 @@
 
 A reader is a module with ``read(estimator, encoder)``, which returns None for estimators that are not its
 own. It may also have ``categories(estimator, typed)``: the categories that the estimator knows, by encoded
-column, given the columns whose dtype is not numeric.
+column, given the columns whose dtype is not numeric. A list that is empty, or ends in ``...``, may lack some.
 """
 
 from importlib import import_module

@@ -1,7 +1,7 @@
 """CatBoost, read from its own JSON form. It casts inputs to float32 and goes left up to the border.
 
 A split on one categorical column, by one-hot value or by target statistic, is a function of the category.
-CatBoost itself is asked for that function, so its hashes and priors are not restated here.
+CatBoost itself is asked for that function, so its statistics and priors are not restated here.
 """
 
 import json
@@ -26,6 +26,7 @@ from sapper.threat.space import EPS64
 
 _LAST_FINITE = np.nextafter(2.0**128 - 2.0**103, 0)  # any greater float64 is infinite as a float32
 _MOST_VALUES = 2**24
+_HASH_FACTOR, _NO_KEY = 0x4906BA494954CB65, 2**64 - 1  # of the tables of target statistics
 
 
 class _Test(NamedTuple):
@@ -56,15 +57,19 @@ def categories(estimator: Any, typed: list[int]) -> dict[int, list[Any]]:
 
 
 def _read(estimator: Any, encoder: Encoder) -> Reading:
-    with TemporaryDirectory() as folder:
-        estimator.save_model(f"{folder}/model.json", format="json")
+    coded = estimator.get_cat_feature_indices()
+    by_code = _rows_by_code(encoder, coded) if coded else None
+    with TemporaryDirectory() as folder:  # given rows, the file also lists the hashes of their categories
+        pool = catboost.Pool(by_code, cat_features=coded) if coded else None
+        estimator.save_model(f"{folder}/model.json", format="json", pool=pool)
         model = json.loads(Path(folder, "model.json").read_text(encoding="utf-8"))
     splits = {split["split_index"]: split for split in _splits(model)}
     tests = _numeric_tests(model, splits)
-    if coded := estimator.get_cat_feature_indices():
-        by_code = _rows_by_code(encoder, coded)
+    vouched: tuple[int, ...] = ()
+    if coded:
         known = {k: pd.Index(pd.DataFrame(by_code).iloc[:, k].astype(object).unique()) for k in coded}
         encoder = replace(encoder, numbers=partial(_numbers, known))
+        vouched = tuple(k for k in coded if _all_named(model, k, known[k]))
         others = [split for index, split in splits.items() if index not in tests]
         tests |= _categorical_tests(model, others, by_code, encoder.numbers(by_code))
 
@@ -80,7 +85,27 @@ def _read(estimator: Any, encoder: Encoder) -> Reading:
     boundary = logit(estimator._object._get_binclass_probability_threshold()) if count and shift else 0.0
     rule = Rule("argmax", count) if count else Rule("value")
     core = fold_trees(encoder, rule, trees, np.pad(bias - boundary, (shift, 0)), 4 * EPS64)
-    return Reading(core, partial(_raw, estimator, boundary))
+    return Reading(core, partial(_raw, estimator, boundary), vouched=vouched)
+
+
+def _all_named(model: dict[str, Any], column: int, names: pd.Index) -> bool:
+    """Whether these names cover every category that the model tells apart in a column."""
+    info = model["features_info"]
+    feature = next(f for f in info["categorical_features"] if f["flat_feature_index"] == column)
+    spellings = set(map(str, names))
+    hashes = {
+        np.uint32(e["hash"]).astype(np.int32).item()
+        for e in info["cat_features_hash"]
+        if e["value"] in spellings
+    }
+    keys, singled = {h * _HASH_FACTOR**2 % 2**64 for h in hashes} | {_NO_KEY}, set(feature.get("values", ()))
+    for identifier, table in model.get("ctr_data", {}).items():
+        own = [part.get("cat_feature_index") for part in json.loads(identifier)["identifier"]]
+        if own == [feature["feature_index"]] and not keys >= set(
+            map(int, table["hash_map"][:: table["hash_stride"]])
+        ):
+            return False
+    return not singled or singled < hashes  # and one that no one-hot split singles out
 
 
 def _raw(estimator: Any, boundary: float, encoded: Any) -> Array:

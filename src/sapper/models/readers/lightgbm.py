@@ -54,7 +54,8 @@ def categories(estimator: Any, typed: list[int]) -> dict[int, list[Any]]:
     codes = {
         k: info.split(":") for k, info in enumerate(infos) if info != "none" and not info.startswith("[")
     }
-    known = {k: sorted(int(code) for code in found if int(code) >= 0) for k, found in codes.items()}
+    # Codes that were rare in training are not on record.
+    known = {k: [*sorted(int(code) for code in found if int(code) >= 0), ...] for k, found in codes.items()}
     if not booster.pandas_categorical:
         return known
     # The stored lists are in the order of the frame's category columns, without their positions.

@@ -18,6 +18,15 @@ from sapper.models.encoder import Encoder, category_codes
 from sapper.models.trees import Tree, fold_trees, last_single
 from sapper.threat.space import EPS32
 
+#: `XGBClassifier` cuts its output at 0.5, whatever the objective. These are the margins at which that happens.
+_BOUNDARIES = {
+    "binary:logistic": 0.0,
+    "reg:logistic": 0.0,
+    "binary:hinge": 0.0,
+    "binary:logitraw": 0.5,
+    "reg:squarederror": 0.5,
+}
+
 
 def read(estimator: Any, encoder: Encoder) -> Reading | None:
     if not is_stock(estimator, xgboost.Booster, xgboost.XGBModel):
@@ -44,14 +53,19 @@ def read(estimator: Any, encoder: Encoder) -> Reading | None:
     trees = [_tree(nodes, w, k + shift) for nodes, w, k in zip(model["trees"], weights, model["tree_info"])]
     classifies = hasattr(estimator, "classes_") if wrapped else objective.startswith(("binary:", "multi:"))
     rule = Rule("argmax", max(count, 2)) if classifies else Rule("value")
+    boundary = _BOUNDARIES.get(objective) if wrapped and classifies and shift else 0.0
+    if boundary is None:
+        raise Unreadable(f"its objective {objective} is not one for classes")
 
     encoder = replace(encoder, numbers=partial(category_codes, _stored_categories(model)))
     band = _band(estimator.missing if wrapped else np.nan, encoder)
     # DART takes the base score out of each tree's output again, which rounds once more.
     epsilon = EPS32 * (4 if "weight_drop" in kind else 1)
-    core = fold_trees(encoder, rule, trees, np.pad(bias, (shift, 0)), epsilon, band=band)
+    core = fold_trees(encoder, rule, trees, np.pad(bias - boundary, (shift, 0)), epsilon, band=band)
     if wrapped:
-        return Reading(core, partial(estimator.predict, output_margin=True))
+        return Reading(
+            core, lambda encoded: estimator.predict(encoded, output_margin=True).astype(float) - boundary
+        )
     return Reading(core, partial(estimator.inplace_predict, predict_type="margin"))
 
 
@@ -64,12 +78,12 @@ def categories(estimator: Any, typed: list[int]) -> dict[int, list[Any]]:
     model = kind.get("gbtree", kind)["model"]
     if stored := _stored_categories(model):
         return {k: stored.get(k, []) for k in coded}
-    # Fitted on bare codes: those up to the highest that a split names, and the next, which stands for the rest.
+    # Fitted on bare codes: those up to the highest that a split names.
     highest = dict.fromkeys(coded, -1)
     for nodes in model["trees"]:
         for node, members in _sets(nodes).items():
             highest[nodes["split_indices"][node]] = max(highest[nodes["split_indices"][node]], *members)
-    return {k: list(range(top + 2)) for k, top in highest.items()}
+    return {k: [*range(top + 1), ...] for k, top in highest.items()}
 
 
 def _learner(booster: Any) -> dict[str, Any]:

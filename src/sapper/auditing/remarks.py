@@ -1,0 +1,69 @@
+"""What a result says in words: why brackets stayed open, and what else a reader should know."""
+
+import numpy as np
+
+from sapper._types import Array
+from sapper.errors import listing
+from sapper.problem.batch import Batch
+from sapper.problem.problem import Problem
+from sapper.problem.task_goals import NearValue
+from sapper.threat.objects import Objects
+
+_UNNAMED = "the model may know categories that the rows lack"
+_QUERIES, _TIME, _NO_PROOFS = (
+    "the query limit was reached",
+    "the time limit was reached",
+    "proofs were switched off",
+)
+#: What a user can do about a reason.
+REMEDIES = {
+    _UNNAMED: "List each column's categories under categorical.",
+    _QUERIES: "Allow more queries, or white-box access.",
+    _TIME: "Raise time_limit.",
+    _NO_PROOFS: "Audit with certify=True.",
+}
+_TASKS = {
+    "anomalies": "The model is an anomaly detector. Its first label, usually -1, is an anomaly; its second is normal.",
+    "clusters": "The model is a clustering. Its labels stand for its clusters.",
+    "actions": "The model's outputs were read as the values of actions, and the highest as its choice.",
+}
+
+
+def reasons(batch: Batch, capped: Array) -> Array:
+    """Why each row's bracket stayed open, if it did. `capped` rows had a proof that unnamed categories cut short."""
+    problem, limit = batch.problem, batch.problem.threat.queries
+    causes = {
+        _UNNAMED: capped,
+        _QUERIES: batch.queries >= (np.inf if limit is None else limit),
+        _TIME: batch.spent >= 0.9 * problem.time_limit,
+        "the model is opaque, so little can be proved": problem.core is None,
+        "the row breaks a relation as it stands, so its proof ignores the relations": batch.unruly,
+        _NO_PROOFS: not problem.certify,
+        "the attacks found nothing cheaper, and the proofs reach no higher": True,
+    }
+    return np.array(list(causes), dtype=object)[np.argmax(np.broadcast_arrays(*causes.values()), axis=0)]
+
+
+def notes(problem: Problem, unruly: Array) -> list[str]:
+    found = []
+    if problem.core is None:
+        found.append(f"The model was attacked by queries alone, because {problem.model.obstacle}.")
+    if problem.model.unnamed:
+        names = listing(problem.space.names[j] for j in problem.model.unnamed)
+        found.append(
+            f"The model may know more categories of {names} than could be tried, "
+            "so nothing is proved beyond the price of changing one. List the categories under categorical."
+        )
+    if isinstance(problem.goal, NearValue) and problem.goal.wrong(problem.predicted, problem.truth).any():
+        found.append(
+            "Rows whose prediction is on the adversary's target as they stand count as misclassified."
+        )
+    if unruly.any():
+        rows = np.flatnonzero(unruly)
+        found.append(
+            f"Rows that break a relation as they stand: {len(rows)} ({listing(rows)}). Their witnesses obey every "
+            "relation, and their lower bounds assume none."
+        )
+    if isinstance(problem.domain, Objects):
+        found += problem.domain.notes
+    return found + [note for task, note in _TASKS.items() if task == problem.oracle.task]
