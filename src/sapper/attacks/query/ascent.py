@@ -23,7 +23,7 @@ def options(search: Search, rows: Array, centre: Array, zoom: Array | float) -> 
     examples. Where queries are short, a random part is wanted, earlier options first.
     """
     space, rng, x = search.space, search.rng, search.x[rows]
-    down, up = search.reach(rows, np.minimum(search.batch.upper[rows], search.limit), zoom)
+    down, up = search.reach(rows, search.to_beat(rows), zoom)
     values = [x, x - down, x + up]
     for longest, shortest in _LEVELS:
         share = longest * (shortest / longest) ** rng.random(x.shape)

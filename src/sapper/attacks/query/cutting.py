@@ -62,7 +62,8 @@ class _Bodies:
         """Hit-and-run: each step draws from a segment in a random direction, which shrinks at every miss."""
         rng, shape, now = self.front.search.rng, self.shape[lines], self.walkers[lines]
         steps = np.full(now.shape[:2], 3 + now.shape[2] // 2)
-        direction, low, high, misses = np.zeros(now.shape), *np.zeros((3, *steps.shape))
+        direction = np.zeros(now.shape)
+        low, high, misses = (np.zeros(steps.shape) for _ in range(3))
         fresh = steps > 0
         while (going := (steps > 0) & self.front.search.live(self.front.rows[lines])[:, None]).any():
             draws = rng.standard_normal(now.shape)

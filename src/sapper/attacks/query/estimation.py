@@ -94,13 +94,13 @@ class _Descent:
     def _fallback_radius(self, rows: Array) -> Array:
         """The cost to beat, or else that of a long move."""
         search, x = self.search, self.search.x[rows]
-        known = np.minimum(search.batch.upper[rows], search.limit)
+        known = search.to_beat(rows)
         down, up = search.reach(rows, known)
         return np.where(np.isfinite(known), known, search.space.cost(x, x + np.where(up > down, up, -down)))
 
     def _estimate(self, rows: Array, centre: Array, base: Array) -> None:
         search = self.search
-        unit = np.maximum(*search.reach(rows, np.minimum(search.batch.upper[rows], search.limit)))
+        unit = np.maximum(*search.reach(rows, search.to_beat(rows)))
         length = unit * np.take(_SPANS, self.idle[rows], mode="wrap")[:, None]
         old, thorough = self.gradient[rows], self.thorough[rows]
         new = np.zeros(old.shape)

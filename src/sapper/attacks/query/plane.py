@@ -24,7 +24,7 @@ class Plane:
             codes = np.arange(own.shape[1])
             gains[(codes < search.low[rows, j, None]) | (codes > search.high[rows, j, None])] = 0
             self.codes[:, j], self.slope[:, j] = gains.argmax(axis=1), gains.max(axis=1).clip(0)
-        far_down, far_up = search.reach(rows, np.full(len(rows), np.inf), zoom)
+        far_down, far_up = search.reach(rows, np.inf, zoom)
         down = np.where((space.price_down == 0) | (space.norm == "l0"), far_down, search.down[rows])
         up = np.where((space.price_up == 0) | (space.norm == "l0"), far_up, search.up[rows])
         up = np.where(space.categorical, search.movable[rows], up)

@@ -131,7 +131,11 @@ class Search:
         undecided[self.batch.open_rows()] = time.perf_counter() < self.deadline
         return undecided[rows] & (self.left[rows] > 0)
 
-    def reach(self, rows: Array, radius: Array, zoom: Array | float = 1.0) -> tuple[Array, Array]:
+    def to_beat(self, rows: Array) -> Array:
+        """The cost of each row's witness, or the budget if that is less."""
+        return np.minimum(self.batch.upper[rows], self.limit)
+
+    def reach(self, rows: Array, radius: Array | float, zoom: Array | float = 1.0) -> tuple[Array, Array]:
         """How far each feature alone can fall and rise at a cost of `radius`.
 
         Where that sets no limit, a move ends after `zoom` extents, or as far out as the row's witness.
@@ -142,7 +146,9 @@ class Search:
         )
         sides = []
         for room, price in ((self.down, self.space.price_down), (self.up, self.space.price_up)):
-            length = np.divide(radius[:, None], price, out=np.full(far.shape, np.inf), where=price > 0)
+            length = np.divide(
+                np.reshape(radius, (-1, 1)), price, out=np.full(far.shape, np.inf), where=price > 0
+            )
             whole = self.space.categorical | (self.space.norm == "l0")
             length = np.where(whole, np.where(length >= 1, np.inf, 0), length)
             sides.append(np.minimum(room[rows], np.where(np.isfinite(length), length, far)))

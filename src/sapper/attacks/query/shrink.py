@@ -44,7 +44,7 @@ def bisect(
             break
         middle = (low[todo] + high[todo]) / 2
         z = search.legal(rows[todo], path(todo, middle))
-        evades = ~differs(z, outer[todo]).any(axis=1)
+        evades = np.logical_not(differs(z, outer[todo]).any(axis=1))
         new = ~evades & differs(z, inner[todo]).any(axis=1)
         evades[new] = front.ask(lines[todo[new]], z[new]).evades
         idle[todo], cost = np.where(new, 0, idle[todo] + 1), search.space.cost(x[todo], z)

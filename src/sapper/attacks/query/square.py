@@ -55,7 +55,7 @@ class _Walk:
         self.count = search.movable.sum(axis=1)
         self.width = int(np.clip(search.left.max() // 100, 2, 16))
         rows = np.arange(len(self.z))
-        down, up = search.reach(rows, np.full(len(rows), np.inf), 4.0)
+        down, up = search.reach(rows, np.inf, 4.0)
         self.widest = np.maximum(*(search.space.cost(search.x, search.x + move) for move in (-down, up)))
 
     def step(self, rows: Array) -> None:

@@ -28,7 +28,7 @@ def _from_afar(front: Front, lines: Array, zooms: Array) -> None:
 def far_points(search: Search, rows: Array, zoom: Array | float) -> Array:
     """Random points that move all features or only some, to the end of their reach or part of the way."""
     rng, x = search.rng, search.x[rows]
-    down, up = search.reach(rows, np.full(len(rows), np.inf), zoom)
+    down, up = search.reach(rows, np.inf, zoom)
     style = rng.random((3, len(rows), 1))
     rises = rng.random(x.shape) < np.clip(1.4 * style[0] - 0.2, 0, 1)
     move = np.where(rises, up, -down) * np.where(style[1] < 0.5, 1, rng.random(x.shape))
