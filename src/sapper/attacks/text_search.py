@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from sapper._types import Array
+from sapper.models.text_bag import Bag
 from sapper.problem.batch import Batch
 from sapper.problem.problem import Problem
 from sapper.threat.text import END, FRONT, Draft, Edit, Message, Texts, as_points
@@ -37,7 +38,8 @@ class WordSearch:
     Words are first ranked by how much more often they occur in the rows that the model treats as the adversary
     wants. Ever more of the best edits are made until the row evades, and then each is taken back if it can be.
     Given scores, a greedy search then builds a cheaper set; given labels, two edits at a time are traded for
-    one. With white-box access the whole vocabulary is also tried on a few rows, once. There is no guarantee.
+    one. With white-box access the whole vocabulary is also tried on a few rows, once, and rows that have a
+    witness from the model's weights are left alone. There is no guarantee.
 
     Attributes:
         words: How many insertions are tried on each row.
@@ -58,7 +60,10 @@ class WordSearch:
     def run(self, batch: Batch, rng: np.random.Generator) -> None:
         texts = batch.problem.domain
         assert isinstance(texts, Texts)
-        searches = {i: _Row(self, batch, texts, i, rng).search() for i in batch.open_rows().tolist()}
+        todo, bag = batch.open_rows().tolist(), batch.problem.core
+        if isinstance(bag, Bag) and batch.problem.threat.access == "white-box":
+            todo = [i for i in todo if np.isinf(batch.upper[i]) or not bag.adds_up(batch.x[i].message)]
+        searches = {i: _Row(self, batch, texts, i, rng).search() for i in todo}
         wishes = {i: next(search, None) for i, search in searches.items()}
         while True:
             rows = batch.open_rows()
