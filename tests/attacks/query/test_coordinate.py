@@ -133,14 +133,15 @@ def test_finds_a_narrow_band_near_zero_in_a_wide_column():
 
 
 @pytest.mark.parametrize("norm", ["l1", "l2"])
-def test_a_wide_column_does_not_hide_the_narrow_ones(norm):
-    X = np.random.default_rng(0).uniform(0, 0.2, (20, 6))
-    X[:, 0], X[0] = 0, [1e9, *[0.3] * 5]
+def test_wide_columns_do_not_hide_the_narrow_ones(norm):
+    X = np.random.default_rng(0).uniform(0, 0.1, (12, 24))
+    X[0, 4:], X[1, :4] = 1e9, [1, 1, 1, 0]
+    X[2, 3] = 1
 
     def model(Z):
-        return (Z[:, 0] > 1e4) | (Z[:, 1:4] > 0.15).all(axis=1) & (Z[:, 4] > 0.25)
+        return (Z[:, 4] > 1e4) | (Z[:, :4] > 0.2).all(axis=1)
 
-    truth = np.linalg.norm(([0.15, 0.15, 0.15, 0.25] - X[:, 1:5]).clip(0), int(norm[1]), axis=1)
+    truth = np.linalg.norm((0.2 - X[:, :4]).clip(0), int(norm[1]), axis=1)
     result = audit(model, X, sapper.Threat(norm, bounds=(0, None), source=[False]))
     np.testing.assert_allclose(result.upper[1:], truth[1:], rtol=0.01)
 
