@@ -2,8 +2,8 @@
 
 Usage: python benchmarks/biggio.py DATA_FOLDER NETS_FOLDER [FIGURES_FOLDER]
 
-It prints two tables, and writes biggio-pdf.png and biggio-mnist.png, by default into docs/. The set-up is described
-in docs/limited-knowledge.md. Every evasion is checked on the real model.
+It prints two tables, and writes biggio-pdf.png, biggio-mnist.png and biggio-digits.png, by default into docs/.
+The set-up is described in docs/limited-knowledge.md. Every evasion is checked on the real model.
 """
 
 import sys
@@ -129,7 +129,7 @@ def pdf(folder):
     figure.legend(
         *ax.get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False, fontsize=9
     )
-    return figure
+    return {"pdf": figure}
 
 
 def mnist(folder):
@@ -140,8 +140,7 @@ def mnist(folder):
     model = SVC(kernel="linear", C=1 / 255**2).fit(X[own], y[own])  # C = 1 on pixels from 0 to 1
     threes, sevens = X[rest[y[rest] == 3][:ATTACKED_ROWS]], X[rest[y[rest] == 7]]
     threes = threes[model.predict(threes) == 3]
-    figure = Figure(figsize=(10, 6), layout="constrained")
-    curves, pictures = figure.subfigures(2, height_ratios=[1, 0.95])
+    curves, pictures = (Figure(figsize=(10, 3.1), layout="constrained") for _ in range(2))
     left, middle, right = curves.subplots(1, 3)
     print("\nMNIST: 3 to 7, by the budget in grey levels\n")
     print_row(["density weight", "measure", *MNIST_BUDGETS], head=True)
@@ -177,7 +176,7 @@ def mnist(folder):
     ):
         tidy(ax, title=title, xlabel="Budget (L1, grey levels)", shares=ax is middle)
     curves.legend(*middle.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
-    return figure
+    return {"mnist": curves, "digits": pictures}
 
 
 def descended(model, X, budget, attack):
@@ -199,8 +198,9 @@ def tidy(ax, *, shares, **settings):
 def main(data, nets, figures=Path(__file__).parents[1] / "docs"):
     warnings.simplefilter("ignore", ConvergenceWarning)
     for experiment, folder in ((pdf, data), (mnist, nets)):
-        figure, seconds = timed(experiment, folder)
-        figure.savefig(Path(figures) / f"biggio-{experiment.__name__}.png", dpi=80)
+        drawn, seconds = timed(experiment, folder)
+        for name, figure in drawn.items():
+            figure.savefig(Path(figures) / f"biggio-{name}.png", dpi=80)
         print(f"\n{seconds:.0f} CPU seconds")
 
 

@@ -1,6 +1,6 @@
 """Least-cost evasion of an RBF SVM and a perceptron, beside ART's HopSkipJump at its defaults.
 
-    python benchmarks/smooth.py DATA_FOLDER [--rows 100] [--data spambase]
+    python benchmarks/smooth.py DATA_FOLDER [--rows 100] [--steps 50] [--data spambase]
 
 DATA_FOLDER holds spambase.csv.gz and pdf_contagio.csv.gz, at any depth. ART must be importable. Both attack the same
 correctly predicted test rows within [0, 1], on one thread, and a point counts only if the model's own `predict`
@@ -25,7 +25,7 @@ import sapper
 
 NORMS = {"l2": 2, "linf": np.inf}
 HEAD = ["Data", "Model", "Norm", "sapper ms/row", "with proofs", "Median lower/upper"]
-HEAD += ["ART at its defaults: rows evaded", "slower by", "sapper's median smaller by"]
+HEAD += ["ART from random starts: rows evaded", "slower by", "sapper's median smaller by"]
 HEAD += ["ART given a start: rows evaded", "slower by", "sapper's median smaller by"]
 
 
@@ -38,7 +38,7 @@ def distances(model, X, Z, norm):
     return np.where(valid, np.linalg.norm(Z - X, NORMS[norm], axis=1), np.inf)
 
 
-def compare(model, X, y, norm):
+def compare(model, X, y, norm, steps):
     threat = sapper.Threat(norm=norm, bounds=(0, 1))
     (_, quick_seconds), (proved, seconds) = (
         timed(sapper.audit, model, X, y, threat, certify=certify, n_jobs=1) for certify in (False, True)
@@ -47,7 +47,9 @@ def compare(model, X, y, norm):
     assert np.isfinite(ours).all(), "sapper left a row standing"
     cells = [f"{1000 * total / len(X):.2f}" for total in (quick_seconds, seconds)]
     cells.append(f"{np.median(proved.lower / proved.upper):.2f}")
-    attack = HopSkipJump(SklearnClassifier(model, clip_values=(0, 1)), norm=NORMS[norm], verbose=False)
+    attack = HopSkipJump(
+        SklearnClassifier(model, clip_values=(0, 1)), norm=NORMS[norm], max_iter=steps, verbose=False
+    )
     gaps = np.linalg.norm(X[:, None] - X, NORMS[norm], axis=2)
     for start in ({}, {"x_adv_init": X[np.where(y[:, None] != y, gaps, np.inf).argmin(axis=1)]}):
         found, peer_seconds = timed(attack.generate, X, **start)
@@ -65,6 +67,7 @@ def main():
     )
     parser.add_argument("data_folder")
     parser.add_argument("--rows", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=50, help="HopSkipJump's max_iter; 50 is its default")
     parser.add_argument("--data", choices=LABELS, action="append")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -76,7 +79,9 @@ def main():
             right = np.flatnonzero(model.fit(train, train_y).predict(test) == test_y)[: options.rows]
             sapper.audit(model, test[:2])  # imports are not timed, for either side
             for norm in NORMS:
-                print_row([name, kind, norm, *compare(model, test[right], test_y[right], norm)])
+                print_row(
+                    [name, kind, norm, *compare(model, test[right], test_y[right], norm, options.steps)]
+                )
 
 
 if __name__ == "__main__":

@@ -191,3 +191,14 @@ def test_an_emptied_text_that_ties_under_equal_priors_is_ruled_out():
     )
     result = sapper.audit(model, ["mum mum", "win"], None, sapper.Threat(insert=["win"]))
     assert result.lower.tolist() == result.upper.tolist() == [3, 1]
+
+
+def test_words_that_no_row_holds_are_not_proved_harmless():
+    model, texts = fitted(LINEAR["hashed"]), ["win cash win cash win cash free free prize"]
+    result = sapper.audit(model, texts, None, sapper.Threat("l0", 3, delete=False))
+    assert (result.status[0], result.lower[0]) == ("unknown", 1)
+    assert "List the words" in result.notes[0]
+
+
+def test_the_verdict_counts_words():
+    assert " word" in sapper.audit(fitted(LINEAR["multinomial"]), messages(6, 1)[0]).verdict()

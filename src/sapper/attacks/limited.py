@@ -11,7 +11,7 @@ from sapper._types import Array
 from sapper.attacks.query.search import QueryAttack, Search
 from sapper.errors import InputError, listing
 from sapper.problem.batch import Batch
-from sapper.problem.problem import _checked_labels, _positions
+from sapper.problem.problem import checked_labels, class_positions
 from sapper.threat.space import Space
 from sapper.threat.table import Table
 
@@ -60,7 +60,7 @@ def own_points(space: Space, rows: Any, argument: str) -> tuple[Array, Array]:
 
 def own_labels(labels: Any, rows: Any, classes: list[Any], argument: str) -> Array:
     """The labels of the adversary's rows, as positions in the model's classes."""
-    labels, count = _checked_labels(labels, argument), Table(rows).n_rows
+    labels, count = checked_labels(labels, argument), Table(rows).n_rows
     if len(labels) != count:
         raise InputError(f"{argument}: expected one label for each of {count} rows, got {len(labels)}")
-    return _positions(labels, classes, argument)
+    return class_positions(labels, classes, argument)

@@ -93,7 +93,9 @@ class _Round:
             self._uphill(features, values, margin),
             self._scaled(),
         ]
-        more = np.concatenate([paired, jumps, *several], axis=1)
+        more = np.concatenate(
+            [paired, self._balanced(features, values, margin, cost), jumps, *several], axis=1
+        )
         more, margin, cost = self._ask(self._affordable(more))
         points, merit = np.concatenate([singles, more], axis=1), np.hstack([merit, self._merit(margin, cost)])
         best = np.arange(len(points)), merit.argmin(axis=1)
@@ -156,10 +158,7 @@ class _Round:
         """Rows by pairs by two: a move that gains margin and one that saves cost, judged as if effects added up."""
         power = cost_power(self.threat)
         gain, extra = margin[:, 1:] - margin[:, :1], cost[:, 1:] ** power - cost[:, :1] ** power
-        gainers, savers = (
-            np.argsort(np.where(good > 0, bad / good, np.inf), axis=1)[:, :_SHORTLIST]
-            for good, bad in ((gain, extra), (-extra, -gain))
-        )
+        gainers, savers = _shortlists(gain, extra)
 
         def crossed(table: Array, join: np.ufunc) -> Array:
             first, second = (np.take_along_axis(table, side, axis=1) for side in (gainers, savers))
@@ -170,6 +169,21 @@ class _Round:
         best = np.argsort(np.where(crossed(features, np.equal), np.inf, merit), axis=1)[:, :_PAIRS]
         places = np.divmod(best, savers.shape[1])
         return np.stack([np.take_along_axis(s, p, axis=1) for s, p in zip((gainers, savers), places)], axis=2)
+
+    def _balanced(self, features: Array, values: Array, margin: Array, cost: Array) -> Array:
+        """Good savings, each with just so much of the best gain that the margin stays above 0."""
+        gain = margin[:, 1:] - margin[:, :1]
+        gainers, savers = _shortlists(gain, cost[:, 1:] - cost[:, :1])
+        moves = np.stack(np.broadcast_arrays(savers[:, ::4], gainers[:, :1]), axis=2)
+        features, values, gain = (
+            np.take_along_axis(a[:, None], moves, axis=2) for a in (features, values, gain)
+        )
+        start = np.take_along_axis(self.centre, features[..., 1], axis=1)
+        share = np.maximum(-1.001 * (margin[:, :1] + gain[..., 0]) / gain[..., 1], 0)
+        values[..., 1] = start + np.where(self.space.categorical[features[..., 1]], 1, share) * (
+            values[..., 1] - start
+        )
+        return self._changed(features, values)
 
     def _together(self, features: Array, values: Array, merit: Array) -> Array:
         """The centres with their best 2, 4, 8... moves made at once, of those that help alone."""
@@ -211,3 +225,9 @@ class _Round:
         radius = np.inf if self.limit == np.inf else self.threat.budget or 0.0
         radius = radius if self.space.continuous and self.space.norm != "l0" else self.limit
         return within(self.space, x, points.reshape(x.shape), radius).reshape(points.shape)
+
+
+def _shortlists(gain: Array, extra: Array) -> list[Array]:
+    """The moves that gain margin at the least extra cost, and those that save cost at the least loss of margin."""
+    ratios = (np.where(good > 0, bad / good, np.inf) for good, bad in ((gain, extra), (-extra, -gain)))
+    return [np.argsort(ratio, axis=1)[:, :_SHORTLIST] for ratio in ratios]

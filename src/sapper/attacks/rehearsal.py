@@ -12,7 +12,7 @@ from sapper.errors import InputError
 from sapper.models.core import Core, Unreadable
 from sapper.models.feed import Feed, match_columns
 from sapper.models.lineage import Lineage, Tracer
-from sapper.models.model import Model, _read
+from sapper.models.model import Model, read_core
 from sapper.models.oracle import REFUSED, Oracle, consult
 from sapper.models.parts import dismantle
 from sapper.problem.batch import Batch, Method
@@ -50,7 +50,7 @@ class StandIn:
         )
         try:
             lineage = Tracer().trace(parts.steps, Lineage.of(feed.columns))
-            core = _read(parts, feed, lineage, space, oracle)[0]
+            core = read_core(parts, feed, lineage, space, oracle)[0]
         except Unreadable:
             core = None
         places = np.array([(problem.oracle.classes or []).index(label) for label in oracle.classes or []])

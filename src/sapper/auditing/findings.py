@@ -12,6 +12,7 @@ from sapper.auditing.remarks import notes, reasons
 from sapper.auditing.result import AuditResult, PlanEntry
 from sapper.problem.batch import Batch, Proof
 from sapper.problem.problem import Problem
+from sapper.threat.text import Texts
 
 _EXTRA = "extra "
 _PROOFS = np.array(["" if kind == Proof.NONE else kind.name.lower() for kind in Proof], dtype=object)
@@ -101,7 +102,9 @@ def assemble(
 
 
 def _unnamed_price(batch: Batch) -> Array | float:
-    """What it costs to change a feature to a category that no method could try. No proof reaches past that."""
+    """What it costs to use a category or word that no method could try. No proof reaches past that."""
+    if isinstance(domain := batch.problem.domain, Texts) and domain.unlisted:
+        return domain.edits.cheapest_insertion
     j = list(batch.problem.model.unnamed)
     if not j:
         return np.inf

@@ -78,8 +78,7 @@ def _text(problem: Problem) -> list[Step]:
     readers: list[Method] = [attacks.WordBeam(), solvers.WordBound(), solvers.WordSolver()]
     inside = [Step(method, method.unsupported(problem.as_owner)) for method in readers]
     if problem.threat.access == "white-box":
-        readable = "the model's insides can be read" if problem.core is not None else None
-        return [smallest, *inside, Step(search, readable), Step(every, every.unsupported(problem))]
+        return [smallest, *inside, Step(search), Step(every, every.unsupported(problem))]
     proofs = [Step(step.method, proofs_only=True) for step in inside if problem.certify and not step.skipped]
     return [smallest, Step(search), *proofs]
 

@@ -8,8 +8,9 @@ from sapper.problem.batch import Batch
 from sapper.problem.problem import Problem
 from sapper.problem.task_goals import NearValue
 from sapper.threat.objects import Objects
+from sapper.threat.text import Texts
 
-_UNNAMED = "the model may know categories that the rows lack"
+_UNNAMED = "the model may know categories or words that the rows lack"
 _QUERIES, _TIME, _NO_PROOFS = (
     "the query limit was reached",
     "the time limit was reached",
@@ -17,7 +18,7 @@ _QUERIES, _TIME, _NO_PROOFS = (
 )
 #: What a user can do about a reason.
 REMEDIES = {
-    _UNNAMED: "List each column's categories under categorical.",
+    _UNNAMED: "List them under categorical, or under insert.",
     _QUERIES: "Allow more queries, or white-box access.",
     _TIME: "Raise time_limit.",
     _NO_PROOFS: "Audit with certify=True.",
@@ -53,6 +54,11 @@ def notes(problem: Problem, unruly: Array) -> list[str]:
         found.append(
             f"The model may know more categories of {names} than could be tried, "
             "so nothing is proved beyond the price of changing one. List the categories under categorical."
+        )
+    if isinstance(problem.domain, Texts) and problem.domain.unlisted:
+        found.append(
+            "The model has no full list of its words, so only those in the rows were inserted, and nothing is proved "
+            "beyond the price of one insertion. List the words under insert."
         )
     if isinstance(problem.goal, NearValue) and problem.goal.wrong(problem.predicted, problem.truth).any():
         found.append(

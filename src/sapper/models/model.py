@@ -46,7 +46,7 @@ def open_model(
     model: Any, table: Table, threat: Threat, labels: list[Any], classes: list[Any] | None = None
 ) -> Model:
     """Compile the threat over the categories that the model knows, and read the model over that space."""
-    _require_fitted(model)
+    require_fitted(model)
     parts = dismantle(model)
     feed = match_columns(model, parts.first, table)
     tracer, lineage, obstacle = Tracer(), None, ""
@@ -62,7 +62,7 @@ def open_model(
     core, vouched = None, np.zeros(0, dtype=int)
     if lineage is not None:
         try:
-            core, vouched = _read(parts, feed, lineage, space, oracle)
+            core, vouched = read_core(parts, feed, lineage, space, oracle)
         except Unreadable as why:
             obstacle = str(why)
     suspects = np.setdiff1d(list(tracer.known), vouched).tolist()
@@ -77,7 +77,7 @@ def open_model(
 
 def known_categories(model: Any, table: Table) -> dict[int, list[Any]]:
     """The categories that a model knows, by position in the table."""
-    _require_fitted(model)
+    require_fitted(model)
     parts, tracer = dismantle(model), Tracer()
     with suppress(Unreadable):
         _trace(parts, Lineage.of(match_columns(model, parts.first, table).columns), tracer, table)
@@ -94,7 +94,7 @@ def _trace(parts: Parts, columns: Lineage, tracer: Tracer, table: Table) -> Line
     return columns
 
 
-def _read(parts: Parts, feed: Feed, lineage: Lineage, space: Space, oracle: Oracle) -> tuple[Core, Array]:
+def read_core(parts: Parts, feed: Feed, lineage: Lineage, space: Space, oracle: Oracle) -> tuple[Core, Array]:
     """The checked core, and the table's columns that `Reading.vouched` stands for."""
     encoder = Encoder(space, feed, parts.steps, lineage)
     try:
@@ -108,7 +108,7 @@ def _read(parts: Parts, feed: Feed, lineage: Lineage, space: Space, oracle: Orac
         raise Unreadable(f"reading it failed ({first_line(error)})") from error
 
 
-def _require_fitted(model: Any) -> None:
+def require_fitted(model: Any) -> None:
     if type(model).__module__.partition(".")[0] in ("sklearn", "xgboost", "lightgbm") and hasattr(
         model, "fit"
     ):

@@ -32,7 +32,7 @@ def checked_core(reading: Reading, parts: Parts, encoder: Encoder, oracle: Oracl
         ):
             raise Unreadable("the copy that sapper read from it gives other scores than the model")
     if parts.threshold is not None:
-        core = _thresholded(reading, parts, parts.threshold, encoder, usual)
+        core = thresholded(reading, parts, parts.threshold, encoder, usual)
     usual = np.vstack([usual, _near_boundary(core, usual)])
     scores, error = core.scores(usual), core.error(usual)
     predicted = oracle.observe(space.codec.decode(usual))[0]
@@ -80,7 +80,7 @@ def _near_boundary(core: Core, z: Array) -> Array:
     return np.vstack([start, end])
 
 
-def _thresholded(reading: Reading, parts: Parts, threshold: Threshold, encoder: Encoder, z: Array) -> Core:
+def thresholded(reading: Reading, parts: Parts, threshold: Threshold, encoder: Encoder, z: Array) -> Core:
     """Move the boundary to where the wrapper puts it."""
     core, level, positive = reading.core, threshold.level, threshold.positive
     margin = np.diff(core.scores(z), axis=1)[:, 0] * (1 if positive else -1)

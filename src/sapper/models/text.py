@@ -13,9 +13,9 @@ from sapper._types import Array
 from sapper.errors import first_line
 from sapper.models.core import Core, Unreadable, is_stock, padded
 from sapper.models.feed import Feed
-from sapper.models.model import Model, _require_fitted
+from sapper.models.model import Model, require_fitted
 from sapper.models.oracle import Oracle, consult
-from sapper.models.parity import _thresholded
+from sapper.models.parity import thresholded
 from sapper.models.parts import Parts, active_steps, dismantle, members
 from sapper.models.text_bag import read_bag
 from sapper.threat import Threat
@@ -24,10 +24,6 @@ from sapper.threat.text import END, FRONT, Draft, Texts, as_points, checked_text
 from sapper.threat.text_edits import LETTERS, UNSPACED, Edits
 
 _PROBES = 32
-_FROM_ROWS = (
-    "The model has no full list of its words, so the words of the rows stood in as those that may be inserted. "
-    "The figures say nothing of others; list them under insert."
-)
 _LETTER = r"\\w|\\d|\[(?:a-z|A-Z|0-9|\\w|\\d|_)+\]|\[\^\\W(?:\\d|_)*\]"
 _NO_SPACE = _LETTER + r"|\\S|\[\^\\s\]|\[(?:a-z|A-Z|0-9|\\w|\\d|[_'@#$%&!.])+-?\]"
 #: For each kind of word, the token patterns that can neither match nor look beyond one such word.
@@ -40,13 +36,14 @@ _TOKEN_PATTERNS = {
 def open_text_model(
     model: Any, X: Any, threat: Threat, labels: list[Any], classes: list[Any] | None = None
 ) -> Model:
-    _require_fitted(model)
+    require_fitted(model)
     parts, strings = dismantle(model), checked_texts(X)
     parts.steps = list(_flattened(parts.steps))
     pattern = _word_pattern(parts.first)
     known, from_rows = _known_words(model, strings, pattern or LETTERS)
-    notes = [_FROM_ROWS] * (from_rows and threat.insert in (None, True))
-    texts = Texts(X, strings, Edits(threat, pattern or LETTERS, known), notes)
+    texts = Texts(
+        X, strings, Edits(threat, pattern or LETTERS, known), from_rows and threat.insert in (None, True)
+    )
     oracle = consult(
         model,
         Feed(np.arange(0)),
@@ -144,7 +141,7 @@ def _checked_core(parts: Parts, texts: Texts, oracle: Oracle) -> Core:
     if not (np.abs(own - core.scores(z)) <= core.error(z) + 8 * EPS64 * np.abs(own)).all():
         raise Unreadable("the copy that sapper read from it gives other scores than the model")
     if parts.threshold is not None:
-        core = _thresholded(reading, parts, parts.threshold, cast(Any, encoder), z)
+        core = thresholded(reading, parts, parts.threshold, cast(Any, encoder), z)
     scores, error, predicted = core.scores(z), core.error(z), oracle.observe(texts.decode(z))[0]
     gaps = np.abs(scores[:, :, None] - scores[:, None]) <= error[:, :, None] + error[:, None]
     near_tie = gaps.sum(axis=(1, 2)) > scores.shape[1]

@@ -104,7 +104,7 @@ def compile_problem(
     time_limit: float = np.inf,
     certify: bool = True,
 ) -> Problem:
-    given = None if y is None else _checked_labels(y, "y")
+    given = None if y is None else checked_labels(y, "y")
     labels = (
         [] if given is None or threat.deviation is not None else [plain(label) for label in pd.unique(given)]
     )
@@ -121,7 +121,7 @@ def compile_problem(
         if len(oracle.classes) == 1:  # a function that has given one label so far
             wanted = dict.fromkeys(threat.target or threat.row_targets or ())
             oracle.classes += [name for name in wanted if name not in oracle.classes]
-        label = predicted if given is None else _positions(given, oracle.classes, "y")
+        label = predicted if given is None else class_positions(given, oracle.classes, "y")
         goal, truth, attacked = _class_goal(threat, oracle.classes, label, aims)
     goal = fitted_goal(goal, opened, threat)
     problem = Problem(threat, opened, goal, label, truth, predicted, attacked, time_limit, certify)
@@ -149,7 +149,7 @@ def _is_text(X: Any) -> bool:
     return flat and any(isinstance(item, str) for item in islice(X, 100))
 
 
-def _checked_labels(y: Any, argument: str) -> Array:
+def checked_labels(y: Any, argument: str) -> Array:
     labels = np.asarray(y)
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
@@ -167,7 +167,7 @@ def _row_targets(threat: Threat, n_rows: int) -> Array | None:
         raise InputError("row_targets: give either this or target, not both")
     if not isinstance(threat.row_targets, tuple) or len(threat.row_targets) != n_rows:
         raise InputError(f"row_targets: expected a list or an array with one entry for each of {n_rows} rows")
-    return _checked_labels(np.array(threat.row_targets, dtype=object), "row_targets")
+    return checked_labels(np.array(threat.row_targets, dtype=object), "row_targets")
 
 
 def _values(y: Array, argument: str) -> Array:
@@ -180,7 +180,7 @@ def _values(y: Array, argument: str) -> Array:
     return values
 
 
-def _positions(y: Array, classes: list[Any], argument: str) -> Array:
+def class_positions(y: Array, classes: list[Any], argument: str) -> Array:
     codes, distinct = pd.factorize(y)
     places = [
         _position(label, classes, f"{argument}: row {int((codes == k).argmax())}")
@@ -223,7 +223,7 @@ def _class_goal(
     if aims is not None:
         goal, wanted = (
             ClassByRow(lead=threat.margin, n_classes=len(classes)),
-            _positions(aims, classes, "row_targets"),
+            class_positions(aims, classes, "row_targets"),
         )
         attacked &= label != wanted
         if not attacked.any():

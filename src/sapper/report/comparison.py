@@ -8,7 +8,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 
 from sapper.auditing import AuditResult
-from sapper.report.curve import _NORMS, CostAxis
+from sapper.report.curve import NORM_NAMES, CostAxis
 from sapper.report.page import COLOURS
 from sapper.report.words import number
 
@@ -50,7 +50,7 @@ def plot(results: Mapping[str, AuditResult], budget: float | None, ax: Axes | No
     ax.yaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
     scale = "" if axis.knee is None else ", log scale"
     ax.set(xlim=(0, axis.end), ylim=(0, 1.02), ylabel="Rows that hold")
-    ax.set_xlabel(f"Adversary's budget ({_NORMS[first.threat.norm]} cost{scale})")
+    ax.set_xlabel(f"Adversary's budget ({NORM_NAMES[first.threat.norm]} cost{scale})")
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(axis="y", color=COLOURS["line"], lw=0.8)
     ax.set_axisbelow(True)

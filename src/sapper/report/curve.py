@@ -16,7 +16,7 @@ from sapper.report.page import COLOURS
 from sapper.report.words import number
 
 _MOST_POINTS = 300
-_NORMS = {"l0": "L0", "l1": "L1", "l2": "L2", "linf": "L∞"}
+NORM_NAMES = {"l0": "L0", "l1": "L1", "l2": "L2", "linf": "L∞"}
 
 
 @dataclass(frozen=True)
@@ -125,6 +125,8 @@ def _usable(costs: Array) -> Array:
 
 def _measure(result: AuditResult) -> str:
     if evasions.kind(result) == "table":
-        return f"{'separable' if result.threat.cost_after is not None else _NORMS[result.threat.norm]} cost"
+        return (
+            f"{'separable' if result.threat.cost_after is not None else NORM_NAMES[result.threat.norm]} cost"
+        )
     edits = "word edits" if evasions.kind(result) == "text" else "mutations"
     return edits if result.threat.weights in (None, 1) else f"price of {edits}"

@@ -91,7 +91,11 @@ def _vanishing_share(result: AuditResult) -> float:
 def _within_budget(result: AuditResult) -> str:
     threat, counts, budget = result.threat, result.counts, result.threat.budget or 0
     proved, at_most = result.robust_accuracy()
-    means = f"change up to {_features(budget)}" if _counts_features(threat) else f"spend {number(budget, 6)}"
+    means = (
+        f"change up to {_features(result, budget)}"
+        if _counts_features(result)
+        else f"spend {number(budget, 6)}"
+    )
     who = f"an adversary who can {means}" + (f" and {_sight(threat)}" if _sight(threat) else "")
     attacked = int(result.attacked.sum())
     if attacked == 1:
@@ -131,8 +135,8 @@ def _cheapest(result: AuditResult, right: int) -> str:
             f"No evasion was found{how} for the {count(right, 'row')} {scope}, but that alone is no proof."
         )
     else:
-        first = f"{who} can {deed.format(_some(counts['evaded'], right))}, {_price(threat, typical)}."
-        rest.insert(0, _floor(threat, typical))
+        first = f"{who} can {deed.format(_some(counts['evaded'], right))}, {_price(result, typical)}."
+        rest.insert(0, _floor(result, typical))
     second = "; ".join(rest)
     return f"{first} {second[0].upper()}{second[1:]}."
 
@@ -144,18 +148,18 @@ def _deed(result: AuditResult) -> str | None:
     return _DEEDS.get(result.task)
 
 
-def _price(threat: Threat, typical: TypicalCost) -> str:
-    if _counts_features(threat):
-        return f"typically by changing {_features(typical.upper)}"
+def _price(result: AuditResult, typical: TypicalCost) -> str:
+    if _counts_features(result):
+        return f"typically by changing {_features(result, typical.upper)}"
     return f"typically at a cost of {number(typical.upper, 3, 'nearest' if typical.exact else 'up')}"
 
 
-def _floor(threat: Threat, typical: TypicalCost) -> str:
+def _floor(result: AuditResult, typical: TypicalCost) -> str:
     if typical.exact:
         return "for those rows, that figure is proved to be the least possible"
     if not is_informative(typical):
         return "cheaper evasions may exist"
-    least = _features(typical.lower) if _counts_features(threat) else number(typical.lower, 3, "down")
+    least = _features(result, typical.lower) if _counts_features(result) else number(typical.lower, 3, "down")
     return f"cheaper evasions may exist, but the typical row is proved to need at least {least}"
 
 
@@ -179,12 +183,14 @@ def _some(n: int, total: int) -> str:
     return {1: "the one row", 2: "both rows"}.get(total, f"all {total:,} rows")
 
 
-def _counts_features(threat: Threat) -> bool:
-    return threat.norm == "l0" and threat.weights in (None, 1) and not threat.substitutes
+def _counts_features(result: AuditResult) -> bool:
+    threat, kind = result.threat, evasions.kind(result)
+    counts = kind == "text" or (threat.norm == "l0" and kind != "objects")
+    return counts and threat.weights in (None, 1) and not threat.substitutes
 
 
-def _features(cost: float) -> str:
-    return count(int(cost + 1e-9), "feature")
+def _features(result: AuditResult, cost: float) -> str:
+    return count(int(cost + 1e-9), evasions.unit(result))
 
 
 def _tolerance(threat: Threat) -> str:

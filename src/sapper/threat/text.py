@@ -91,12 +91,12 @@ def checked_texts(X: Any) -> list[str]:
 
 
 class Texts:
-    """The user's texts under a threat; see `Domain`."""
+    """The user's texts under a threat; see `Domain`. If `unlisted`, the model may know words that cannot be tried."""
 
     kind = "text"
 
-    def __init__(self, X: Any, texts: list[str], edits: Edits, notes: Sequence[str] = ()) -> None:
-        self.notes, self.width = list(notes), max(512, sum(map(len, texts)) // len(texts))
+    def __init__(self, X: Any, texts: list[str], edits: Edits, unlisted: bool = False) -> None:
+        self.unlisted, self.width = unlisted, max(512, sum(map(len, texts)) // len(texts))
         self._X, self.texts, self.edits, self.n_rows = X, texts, edits, len(texts)
         self._remembered: dict[Any, Any] = {}
 
