@@ -108,6 +108,6 @@ def test_it_needs_a_budget_and_benign_rows_like_the_others(blobs):
     model, X, y = blobs
     with pytest.raises(sapper.InputError, match="needs a budget"):
         sapper.audit(model, X, y, methods=[Biggio()])
-    for benign, message in ((X[:, :1], "columns of X"), (X * [1, np.nan], "row 0, column 1")):
+    for benign, message in ((X[:, :1], "columns of X"), (X * [1, np.nan], "missing cell")):
         with pytest.raises(sapper.InputError, match=f"benign: .*{message}"):
             sapper.audit(model, X, y, sapper.Threat(budget=1), methods=[Biggio(benign=benign)])

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse
+from sklearn.datasets import load_digits
 from sklearn.decomposition import PCA
 from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier, VotingClassifier
 from sklearn.linear_model import LogisticRegression, Ridge
@@ -263,3 +264,23 @@ def test_a_frame_of_scores_names_its_classes_and_sparse_columns_are_read():
     rows = pd.DataFrame({"a": pd.arrays.SparseArray([0.0, 0.75], fill_value=0.0)})
     result = audit(scores, rows, ["ham", "spam"], Threat(bounds=(0, 1)))
     np.testing.assert_allclose(result.upper, [0.5, 0.25], rtol=1e-3)
+
+
+def test_a_loose_allowance_for_rounding_does_not_pass_as_exact():
+    noise = np.random.default_rng(0).normal(size=(400, 3))
+    X, y = (noise * [5, 1, 1] + [2020, 0, 0]).astype(np.float32), noise @ [1, 2, -1] > 0
+    threat = Threat("l2", weights=[0.2, 1, 1])
+    single, double = (
+        audit(GaussianNB().fit(rows, y), rows[:5], None, threat) for rows in (X, X.astype(float))
+    )
+    assert double.exact.all()
+    assert (single.upper - single.lower <= 0.03)[single.exact].all()
+    np.testing.assert_allclose(single.upper, double.upper, rtol=0.02)
+
+
+def test_a_target_among_many_duels_gets_a_witness():
+    X, y = load_digits(return_X_y=True)
+    result = audit(
+        SVC(kernel="linear").fit(X[:400], y[:400]), X[:2], y[:2], Threat("l2", target=[2]), time_limit=0.5
+    )
+    assert result.outcome.tolist() == [2, 2]

@@ -16,7 +16,7 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.svm import SVC
-from truth import Grid, table
+from truth import VALUES, Grid, table
 
 import sapper
 from sapper.models.onnx import load_onnx
@@ -98,7 +98,9 @@ def by_column(tmp_path_factory):
 def test_named_inputs_with_text(by_column):
     path, learner, rows, y = by_column
     grid = Grid.of("l1", "prices")
-    result = sapper.audit(path, rows, y, grid.threat(), time_limit=None)
+    result = sapper.audit(
+        path, rows, y, grid.threat(categorical={"colour": VALUES["colour"]}), time_limit=None
+    )
     grid.check(result, learner.predict, rows, y, closed=True)
     with pytest.raises(sapper.InputError, match="needs column 'share'"):
         sapper.audit(path, rows.drop(columns="share"), y)

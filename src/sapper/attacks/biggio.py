@@ -19,6 +19,7 @@ from sapper.attacks.gradient_aims import (
     without_gradients,
 )
 from sapper.attacks.gradient_loops import ascend
+from sapper.attacks.limited import own_points
 from sapper.errors import InputError, listing
 from sapper.models.smooth import Smooth
 from sapper.problem.batch import Batch
@@ -26,7 +27,7 @@ from sapper.problem.goal import Goal
 from sapper.problem.problem import Problem
 from sapper.problem.repair import repair
 from sapper.threat.space import Space
-from sapper.threat.table import Table, row_blocks
+from sapper.threat.table import row_blocks
 from sapper.threat.threat import is_number, spending_limit
 
 _METRICS = {"rbf": "sqeuclidean", "laplacian": "cityblock"}
@@ -80,7 +81,7 @@ class Biggio:
     def run(self, batch: Batch, rng: np.random.Generator) -> None:
         problem, rows = batch.problem, batch.open_rows()
         assert isinstance(problem.core, Smooth)
-        given = None if self.benign is None else _encoded(problem.space, self.benign)
+        given = None if self.benign is None else own_points(problem.space, self.benign, "benign")[0]
         seconds = batch.seconds_left(rows)
         rows, deadline, z = rows[seconds > 0], time.perf_counter() + seconds.sum(), batch.x.copy()
         for truth in np.unique(batch.truth[rows]):
@@ -174,17 +175,3 @@ def descend(
     best = rank_within(aims.row, -values) == 0
     z[aims.row[best]] = points[best]
     return z
-
-
-def _encoded(space: Space, rows: Any) -> Array:
-    table, own = Table(rows, "benign"), space.codec.table
-    if table.n_columns != own.n_columns or (
-        table.named and own.named and list(table.names) != list(own.names)
-    ):
-        raise InputError(f"benign: expected the columns of X in their order ({listing(own.names)})")
-    points = space.codec.encode(slice(0, table.n_rows), table)
-    for row, j in np.argwhere(np.isinf(points) | (np.isnan(points) & ~space.gaps))[:1]:
-        raise InputError(
-            f"benign: row {row}, column {space.names[j]!r} holds {points[row, j]}, unlike any row of X"
-        )
-    return points

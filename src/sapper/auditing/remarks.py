@@ -33,7 +33,7 @@ _TASKS = {
 def reasons(batch: Batch, capped: Array) -> Array:
     """Why each row's bracket stayed open, if it did. `capped` rows had a proof that unnamed categories cut short."""
     problem, limit = batch.problem, batch.problem.threat.queries
-    causes = {
+    causes: dict[str, Array | bool] = {
         _UNNAMED: capped,
         _QUERIES: batch.queries >= (np.inf if limit is None else limit),
         _TIME: batch.spent >= 0.9 * problem.time_limit,

@@ -74,7 +74,9 @@ def _near_boundary(core: Core, z: Array) -> Array:
     for _ in range(2):
         first = np.broadcast_to(start[:, None], (len(start), len(shares), z.shape[1]))
         path = core.space.snap(first, first + shares * (end - start)[:, None])
-        crossed = core.rule.decide(core.scores(np.vstack(path))).reshape(path.shape[:2]) != decided[0]
+        crossed = (
+            core.rule.decide(core.scores(path.reshape(-1, z.shape[1]))).reshape(path.shape[:2]) != decided[0]
+        )
         after = np.maximum(crossed.argmax(axis=1), 1)
         start, end = path[lines, after - 1], path[lines, after]
     return np.vstack([start, end])

@@ -12,10 +12,11 @@ from sapper.errors import SoundnessError
 from sapper.models.oracle import REFUSED
 from sapper.problem.objective import Best
 from sapper.problem.problem import Problem
-from sapper.threat.space import Space
+from sapper.threat.space import EPS32, EPS64, Space
 
 #: A bracket this narrow, relative to its upper end, is closed.
 CLOSED = 1e-4
+_MOST_BLUR = 1e-2
 
 
 class Proof(IntEnum):
@@ -110,11 +111,20 @@ class Batch:
 
     @property
     def closed(self) -> Array:
+        # A wide allowance for rounding is a loose bound, not the model's precision.
+        blur = (
+            np.minimum(self.rounding, _MOST_BLUR * self.upper + self._last_bits) if self.rounding.any() else 0
+        )
         with np.errstate(invalid="ignore"):
-            narrow = np.isfinite(self.upper) & (
-                self.upper - self.lower <= CLOSED * self.upper + self.rounding
-            )
+            narrow = np.isfinite(self.upper) & (self.upper - self.lower <= CLOSED * self.upper + blur)
         return narrow | np.isinf(self.lower)
+
+    @cached_property
+    def _last_bits(self) -> Array:
+        """What it costs to change the last eight bits of each of a row's numbers."""
+        space = self.problem.space
+        bits = 256 * np.where(space.single, EPS32, EPS64) * np.maximum(space.price_down, space.price_up)
+        return space.total(np.nan_to_num(np.abs(self.x)) * bits)
 
     def open_rows(self) -> Array:
         """The rows that are still undecided: for the budget if there is one, or else as to their least cost."""

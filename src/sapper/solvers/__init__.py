@@ -7,6 +7,7 @@ from sapper.solvers.objective import LinearObjective
 from sapper.solvers.text import EveryEdit, WordSolver
 from sapper.solvers.text_bound import SmallestEdit, WordBound
 from sapper.solvers.trees import TreeSolver
+from sapper.solvers.trees.objective import TreeObjective
 
 __all__ = [
     "EveryEdit",
@@ -15,6 +16,7 @@ __all__ = [
     "LinearSolver",
     "Milp",
     "SmallestEdit",
+    "TreeObjective",
     "TreeSolver",
     "WordBound",
     "WordSolver",

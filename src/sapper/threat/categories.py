@@ -61,12 +61,10 @@ def find_categories(
             # Bounds for all features are meant for the numeric ones.
             span = (bounds[0][j], bounds[1][j]) if isinstance(threat.bounds, Mapping) else (-np.inf, np.inf)
             found[j] = _column_categories(table, c, listed.get(c), known.get(c), *span)
+    by_column = {int(column[j]): categories for j, categories in found.items() if j not in groups}
     for key, step in threat.step.items() if isinstance(threat.step, Mapping) else ():
-        if (
-            key not in (threat.one_hot or ())
-            and (j := np.flatnonzero(column == table.position(key, "step"))).size
-        ):
-            _check_step(found.get(int(j[0])), key, step)
+        if key not in (threat.one_hot or ()):
+            _check_step(by_column.get(table.position(key, "step")), key, step)
     return dict(sorted(found.items()))
 
 
@@ -77,7 +75,8 @@ def _check_step(categories: Categories | None, key: Any, step: Any) -> None:
         counts = (np.array(values) - values[0]) / step
         if not np.allclose(counts, np.rint(counts), rtol=1e-6, atol=1e-6):
             raise InputError(
-                f"step: {key!r} is categorical, with values that are not {step:g} apart; list the allowed ones under categorical"
+                f"step: {key!r} is categorical, with values that are not {step:g} apart; "
+                "list the allowed ones under categorical"
             )
 
 
