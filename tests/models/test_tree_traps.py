@@ -14,7 +14,7 @@ from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, MinMaxScaler, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, MinMaxScaler, PowerTransformer, StandardScaler
 
 from sapper import InputError, Threat, audit
 from sapper.models.readers import sklearn_trees
@@ -268,3 +268,14 @@ def test_codes_that_lightgbm_left_off_its_record_are_not_proved_harmless():
     assert audit(model, X[:1], None, Threat(decrease_only=[0])).status == ["unknown"]
     assert audit(model, X[:1], None, Threat(categorical={0: [0, 1]})).status == ["certified"]
     assert audit(model, X[:1], None, Threat(categorical={0: [0, 3]})).exact[0]
+
+
+def test_a_power_that_overflows_far_from_the_rows_keeps_its_proofs():
+    X, y = random_table(12, n_columns=4)
+    X = 10 - X**4
+    model = make_pipeline(PowerTransformer(), LEARNERS["forest"]()).fit(X, y)
+    with pytest.raises(ValueError, match="infinity"), np.errstate(over="ignore"):
+        model.predict(np.full((1, 4), 1e30))
+    result = audit(model, X[:10], None, Threat("l1"))
+    assert result.exact.all()
+    assert not result.notes

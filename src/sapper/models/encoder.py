@@ -195,14 +195,21 @@ class Encoder:
             return self(points)[line, column]
 
         whole = np.array([dtype.kind in "iub" for dtype in space.codec.dtypes])[space.codec.column[feature]]
-        furthest = np.where(whole, 2.0**53, _FURTHEST)
-        start = np.maximum(
-            np.where(space.falls, np.minimum(space.low, space.least), space.least)[feature], -furthest
-        )
-        end = np.minimum(
-            np.where(space.rises, np.maximum(space.high, space.most), space.most)[feature], furthest
-        )
-        at_start, at_end = encoded(start), encoded(end)
+        least = np.where(space.falls, np.minimum(space.low, space.least), space.least)[feature]
+        most = np.where(space.rises, np.maximum(space.high, space.most), space.most)[feature]
+
+        def ends(furthest: Array) -> tuple[Array, Array, Array, Array]:
+            start, end = np.maximum(least, -furthest), np.minimum(most, furthest)
+            return start, end, encoded(start), encoded(end)
+
+        try:
+            start, end, at_start, at_end = ends(np.where(whole, 2.0**53, _FURTHEST))
+        except ValueError:  # a power overflows out there, and nearer ends will do if every level lies between
+            start, end, at_start, at_end = ends(
+                1e3 * np.maximum(np.maximum(space.most, -space.least), 1)[feature]
+            )
+            if (((start > least) | (end < most)) & ((at_start <= level) == (at_end <= level))).any():
+                raise
         if (undefined := np.isnan(at_start) | np.isnan(at_end)).any():
             name, blame = space.names[feature[undefined][0]], self.lineage.blame[column[undefined][0]]
             raise Unreadable(f"{blame} is undefined for some values of {name!r} that the bounds allow")
