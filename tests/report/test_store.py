@@ -12,6 +12,7 @@ import pytest
 from audits import EDGE_CASES, audited
 from scipy import sparse
 
+import sapper
 from sapper import AuditResult, InputError
 from sapper.report import spreadsheet, witnesses
 
@@ -191,3 +192,10 @@ def test_newer_and_damaged_files_are_refused(name, edit, message, tmp_path):
 def test_a_folder_without_an_audit_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"holds the result\.json"):
         AuditResult.load(tmp_path)
+
+
+def test_changes_that_are_all_text_load_back(tmp_path):
+    X = pd.DataFrame({"proto": ["tcp", "udp"]})
+    result = sapper.audit(lambda rows: (rows["proto"] == "tcp").to_numpy(), X)
+    pd.testing.assert_frame_equal(sapper.AuditResult.load(result.save(tmp_path)).changes(), result.changes())
+    assert result.changes()["after"].tolist() == ["udp", "tcp"]

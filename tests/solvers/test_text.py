@@ -1,6 +1,8 @@
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.base import clone
+from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.feature_extraction.text import (
     CountVectorizer,
@@ -202,3 +204,23 @@ def test_words_that_no_row_holds_are_not_proved_harmless():
 
 def test_the_verdict_counts_words():
     assert " word" in sapper.audit(fitted(LINEAR["multinomial"]), messages(6, 1)[0]).verdict()
+
+
+def test_a_pipeline_that_picks_its_text_out_of_a_frame():
+    texts, labels = messages(61, 0)
+    frame = pd.DataFrame({"body": texts, "length": [len(text) for text in texts]})
+    model = make_pipeline(make_column_transformer((CountVectorizer(), "body")), MultinomialNB()).fit(
+        frame, labels
+    )
+    result = sapper.audit(model, frame["body"][:6])
+    assert result.exact.all()
+    np.testing.assert_array_equal(result.upper, sapper.audit(fitted(LINEAR["multinomial"]), texts[:6]).upper)
+    with pytest.raises(sapper.InputError, match="pass that column alone"):
+        sapper.audit(model, frame)
+
+    both = make_pipeline(
+        make_column_transformer((CountVectorizer(), "body"), remainder="passthrough"), clone(LOGISTIC)
+    )
+    with pytest.raises(sapper.InputError, match="several columns"):
+        sapper.audit(both.fit(frame, labels), frame["body"])
+    assert "evaded" in sapper.audit(both, frame[:3], None, sapper.Threat(immutable=["body"])).status

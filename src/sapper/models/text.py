@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
+import pandas as pd
+from sklearn.compose import ColumnTransformer
 from sklearn.feature_extraction.text import CountVectorizer, HashingVectorizer
 from sklearn.pipeline import FeatureUnion, Pipeline
 
 from sapper._types import Array
-from sapper.errors import first_line
+from sapper.errors import InputError, first_line
 from sapper.models.core import Core, Unreadable, is_stock, padded
 from sapper.models.feed import Feed
 from sapper.models.model import Model, require_fitted
@@ -19,7 +21,7 @@ from sapper.models.parity import thresholded
 from sapper.models.parts import Parts, active_steps, dismantle, members
 from sapper.models.text_bag import read_bag
 from sapper.threat import Threat
-from sapper.threat.space import EPS64
+from sapper.threat.space import EPS64, Space
 from sapper.threat.text import END, FRONT, Draft, Texts, as_points, checked_texts
 from sapper.threat.text_edits import LETTERS, UNSPACED, Edits
 
@@ -38,15 +40,25 @@ def open_text_model(
 ) -> Model:
     require_fitted(model)
     parts, strings = dismantle(model), checked_texts(X)
+    feed = Feed(np.arange(0))
+    if isinstance(parts.first, ColumnTransformer):  # it takes a frame, of which it may read just the text
+        branches = [
+            (step, key) for _, step, key in parts.first.transformers_ if step != "drop" and np.size(key)
+        ]
+        if len(branches) != 1 or not isinstance(branches[0][1], str):
+            raise InputError(
+                "X: the model reads several columns, so it needs a frame and not the texts alone"
+            )
+        parts.steps[0], feed = branches[0][0], _AsColumn(np.arange(0), branches[0][1])
     parts.steps = list(_flattened(parts.steps))
     pattern = _word_pattern(parts.first)
-    known, from_rows = _known_words(model, strings, pattern or LETTERS)
+    known, from_rows = _known_words(parts.first if feed.names else model, strings, pattern or LETTERS)
     texts = Texts(
         X, strings, Edits(threat, pattern or LETTERS, known), from_rows and threat.insert in (None, True)
     )
     oracle = consult(
         model,
-        Feed(np.arange(0)),
+        feed,
         texts,
         threshold=parts.threshold,
         regression=threat.deviation is not None,
@@ -60,6 +72,25 @@ def open_text_model(
         return Model(parts.name, texts, oracle, None, str(why))
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         return Model(parts.name, texts, oracle, None, f"reading it failed ({first_line(error)})")
+
+
+class _AsColumn(Feed):
+    def __call__(self, data: Any) -> Any:
+        return pd.DataFrame({self.names: list(data)}, dtype=object)
+
+
+def refuse_texts_as_categories(opened: Model, model: Any) -> None:
+    """In a table a text could only be swapped whole for another row's, which says nothing of editing words."""
+    first, space = dismantle(model).first, opened.domain
+    assert isinstance(space, Space)
+    for _, step, key in first.transformers_ if isinstance(first, ColumnTransformer) else ():
+        if isinstance(key, str | int) and any(True for _ in vectorizers(step)):
+            j = space.codec.feature[space.codec.table.position(key, "X")]
+            if space.mutable[j] and space.codec.categories[j].partial:
+                raise InputError(
+                    f"X: the model reads the words of column {key!r}. To audit those, pass that column alone "
+                    "(--text on the command line); to audit the others, list it under immutable"
+                )
 
 
 def vectorizers(model: Any) -> Iterator[Any]:

@@ -12,8 +12,10 @@ from sapper._types import Array
 from sapper.errors import InputError, hint, listing, plain
 from sapper.models.core import Core
 from sapper.models.model import Model, open_model
+from sapper.models.objects import open_object_model
 from sapper.models.onnx import adapt_onnx
 from sapper.models.oracle import Oracle
+from sapper.models.text import open_text_model, refuse_texts_as_categories
 from sapper.problem.goal import Goal, WrongClass, WrongValue
 from sapper.problem.lead import fitted_goal
 from sapper.problem.task_goals import ClassByRow, NearValue
@@ -132,16 +134,16 @@ def compile_problem(
 def _open(model: Any, X: Any, threat: Threat, labels: list[Any], classes: list[Any] | None) -> Model:
     model, threat = adapt_onnx(model, X, threat)
     if threat.mutations:
-        from sapper.models.objects import open_object_model
-
         return open_object_model(model, X, threat, labels, classes)
     if _is_text(X):
-        from sapper.models.text import open_text_model
-
         return open_text_model(model, X, threat, labels, classes)
     if threat.insert is not None or threat.delete is not None or threat.synonyms is not None:
-        raise InputError("insert, delete and synonyms apply to raw text, and X is a table")
-    return open_model(model, Table(X), threat, labels, classes)
+        raise InputError(
+            "insert, delete and synonyms apply to raw text, and X is a table; pass its text column alone"
+        )
+    opened = open_model(model, Table(X), threat, labels, classes)
+    refuse_texts_as_categories(opened, model)
+    return opened
 
 
 def _is_text(X: Any) -> bool:

@@ -129,9 +129,10 @@ def _write_changes(result: AuditResult, path: Path) -> bool:
     """Write `result.changes()`, with categories as JSON text. Returns whether any feature is categorical."""
     options = {"use_dictionary": ["row", *_TEXTS], "write_statistics": ["row"]}
     schema = _CHANGES.append(_POSITION) if evasions.kind(result) == "text" else _CHANGES
+    mixed = False
     with parquet.ParquetWriter(path, schema, **options) as writer:
         for changes in result.change_blocks():
-            mixed, swapped = changes["before"].dtype == object, changes["change"].isna().to_numpy()
+            mixed, swapped = mixed or changes["before"].dtype != float, changes["change"].isna().to_numpy()
             columns = {name: changes[name].to_numpy() for name in changes if name not in _SIDES}
             if schema is not _CHANGES:
                 columns["feature"] = np.array([values.encodable(word) for word in columns["feature"]], object)

@@ -71,7 +71,11 @@ class Changes:
                 ]
         used, which = np.unique(feature, return_inverse=True)
         names = pd.Series(np.array([str(space.names[j]) for j in used], dtype=object)[which], dtype=object)
-        columns = {"row": rows[owner], "feature": names, "before": before, "after": after, "change": change}
+        sides = {
+            "before": pd.Series(before, dtype=before.dtype),
+            "after": pd.Series(after, dtype=after.dtype),
+        }
+        columns = {"row": rows[owner], "feature": names, **sides, "change": change}
         costs = space.feature_costs(x, z) + (
             0 if space.surcharge is None else space.surcharge.by_feature(x, z)
         )
