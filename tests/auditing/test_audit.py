@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pandas as pd
@@ -284,3 +285,37 @@ def test_a_target_among_many_duels_gets_a_witness():
         SVC(kernel="linear").fit(X[:400], y[:400]), X[:2], y[:2], Threat("l2", target=[2]), time_limit=0.5
     )
     assert result.outcome.tolist() == [2, 2]
+
+
+def test_no_call_breaks_a_relation():
+    def strict(rows):
+        assert (rows[:, 0] <= rows[:, 1] + 1e-12).all()
+        return rows[:, 0] - 0.5
+
+    assert audit(strict, np.array([[0.0, 0.25]]), None, Threat(relations=["x0 <= x1"])).status == ["evaded"]
+
+
+def test_calls_of_a_slow_model_are_cut_to_the_time_left():
+    def slow(rows):
+        time.sleep(0.005 * len(rows))
+        return np.column_stack([rows.sum(axis=1), np.full(len(rows), 1000.0)])
+
+    assert (
+        audit(slow, np.ones((1, 300)), None, Threat("l2", access="scores"), time_limit=0.2).queries[0] <= 80
+    )
+
+
+def test_the_verdict_says_when_only_some_mistakes_count():
+    X, y = table(4, 3)
+    model, grid = pipeline(LogisticRegression()).fit(X, y), Grid("l1", target=["class 2"])
+    verdict = audit(model, X[:20], y[:20], grid.threat(margin=1)).verdict()
+    assert verdict.endswith("Only a prediction of “class 2” with a lead of 1 or more counts as an evasion.")
+
+
+def test_a_margin_skips_the_levels_that_see_no_scores(numeric):
+    X, y = numeric
+    levels, model = ["white box", "labels", "mimicry"], LogisticRegression().fit(X, y)
+    comparison = sapper.compare_knowledge(
+        model, X[:5], None, Threat(margin=0.1), proxy=numeric, levels=levels
+    )
+    assert list(comparison.skipped) == levels[1:]

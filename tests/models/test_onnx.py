@@ -161,3 +161,10 @@ def test_the_command_line_takes_a_file_or_a_function(tmp_path, model):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["robust_accuracy"][1] == pytest.approx(np.mean(DISTANCE > 0.3))
+
+
+def test_a_regressor_needs_a_deviation(tmp_path):
+    rows = np.random.default_rng(0).random((20, 2)).astype(np.float32)
+    path = written(to_onnx(LinearRegression().fit(rows, rows[:, 0]), rows[:1]), tmp_path)
+    with pytest.raises(sapper.InputError, match="deviation"):
+        sapper.audit(path, rows)

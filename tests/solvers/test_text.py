@@ -224,3 +224,10 @@ def test_a_pipeline_that_picks_its_text_out_of_a_frame():
     with pytest.raises(sapper.InputError, match="several columns"):
         sapper.audit(both.fit(frame, labels), frame["body"])
     assert "evaded" in sapper.audit(both, frame[:3], None, sapper.Threat(immutable=["body"])).status
+
+
+def test_a_protected_phrase_may_span_any_white_space():
+    threat = sapper.Threat(immutable=["free prize"], insert=False)
+    assert set(
+        sapper.audit(fitted(LINEAR["multinomial"]), ["free\nprize", "free  prize"], None, threat).status
+    ) == {"certified"}

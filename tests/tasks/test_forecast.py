@@ -114,6 +114,12 @@ def test_a_step_of_the_forecast_is_audited_exactly():
         (lambda: Autoregression([10.0]).regressor(400), "overflows"),
         (lambda: Autoregression.fit([1, 2, 3], 2), "series: "),
         (lambda: MODEL.regressor(0), "step: "),
+        (
+            lambda: steer_forecast(
+                Autoregression([0.5]), [[1.0]], [9.0], threat=Threat(budget=1, cost_after=[1])
+            ),
+            "not a norm",
+        ),
     ],
 )
 def test_bad_input_is_named(call, message):

@@ -54,7 +54,7 @@ THREATS = [
     (Threat("linf", 1, objective="least-score"), "most confident one within the budget"),
     (Threat(bounds=(0, 1), cost_after={"a": -1, "b": 2}, cost_before=0), "b: 2 per unit"),
     (Threat(substitutes=[["a", "b"]]), "Free to swap for each other: a and b"),
-    (Threat(free_range=0.9), "at most 90% of the way"),
+    (Threat(free_range=0.9, bounds=(0, 1)), "at most 90% of the way"),
     (Threat(towards=pd.Series({"a": 0.0, "b": 1.0}), c_delta=0.1), "b: towards 1"),
     (Threat("l0", 2, zero_only=["a"]), "a can only be set to 0"),
 ]

@@ -58,7 +58,8 @@ def test_the_formulas_on_numbers_worked_by_hand():
 def test_a_linear_model_falls_exactly_where_the_worst_corner_evades(settings, dtype):
     X, y = data()
     model, X = LogisticRegression().fit(X, y), X.astype(dtype)
-    result = sapper.audit(model, X, None, sapper.Threat("l2", **settings))
+    bounds = (X.min(axis=0), X.max(axis=0)) if "free_range" in settings else None
+    result = sapper.audit(model, X, None, sapper.Threat("l2", bounds=bounds, **settings))
     low, high = book_limits(settings, X.astype(float), X)
     corner = np.where(model.coef_ * (1 - 2 * model.predict(X))[:, None] > 0, high, low)
     falls = model.predict(corner) != model.predict(X)
@@ -127,5 +128,15 @@ def test_a_category_is_refused_unless_it_is_immutable(settings):
 
     with pytest.raises(sapper.InputError, match="'kind' is categorical"):
         sapper.audit(model, X, None, sapper.Threat("l0", **settings))
-    result = sapper.audit(model, X, None, sapper.Threat("l0", immutable=["kind"], **settings), time_limit=0.1)
+    result = sapper.audit(
+        model, X, None, sapper.Threat("l0", immutable=["kind"], bounds=(0, 1), **settings), time_limit=0.1
+    )
     assert (result.status[1] == "evaded") == ("c_delta" not in settings)
+
+
+def test_a_free_range_is_not_guessed_from_the_rows():
+    X, y = data()
+    with pytest.raises(sapper.InputError, match=r"free_range: .* needs both bounds"):
+        sapper.audit(
+            LogisticRegression().fit(X, y), X[:1], None, sapper.Threat(free_range=1, bounds=(-9, None))
+        )

@@ -155,7 +155,9 @@ def _level(
         problem.oracle.has_scores,
     )
     queries = _QUERIES if threat.queries is None else threat.queries
-    guessed, blind = replace(given, features=None), threat.replace(access="labels", queries=tries)
+    if threat.margin and level not in ("white box", "scores", "surrogate from queries"):
+        return threat, None, "an adversary who sees no scores cannot aim for a margin"
+    guessed, blind = replace(given, features=None), threat.replace(access="labels", queries=tries, margin=0.0)
     match level:
         case "white box":
             return threat.replace(access="white-box", queries=None), None, None

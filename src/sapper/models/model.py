@@ -57,7 +57,14 @@ def open_model(
     space = compile_space(threat, table, tracer.known)
     regression = threat.deviation is not None
     oracle = consult(
-        model, feed, space, threshold=parts.threshold, regression=regression, labels=labels, classes=classes
+        model,
+        feed,
+        space,
+        threshold=parts.threshold,
+        regression=regression,
+        labels=labels,
+        classes=classes,
+        relations=threat.relations,
     )
     core, vouched = None, np.zeros(0, dtype=int)
     if lineage is not None:

@@ -30,6 +30,10 @@ def adapt_onnx(model: Any, X: Any, threat: Threat) -> tuple[Any, Threat]:
             raise InputError(f"model: {os.fspath(model)}: {error}") from None
     elif library_class(model, "onnxruntime", "InferenceSession"):
         model = _wrapped(model)
+    if type(model) is OnnxModel and threat.deviation is None and _regresses(_graph(model.session)):
+        raise InputError(
+            "deviation: for a regression model, the threat must say what error counts as an evasion"
+        )
     if not isinstance(model, OnnxModel) or threat.mutations or not any(i.whole for i in model.inputs):
         return model, threat
     table = Table(X)
@@ -173,6 +177,13 @@ def _graph(session: Any) -> Any:
     if session._model_bytes:
         return onnx.load_model_from_string(session._model_bytes).graph
     return onnx.load(session._model_path, format="protobuf", load_external_data=False).graph
+
+
+def _regresses(graph: Any) -> bool:
+    """Whether the one output of a graph is that of one of ONNX's regression operators."""
+    last = [node.op_type for node in graph.node if node.op_type not in ("Identity", "Cast", "Reshape")][-1:]
+    single = [size.dim_value for size in graph.output[0].type.tensor_type.shape.dim[1:]] in ([], [1])
+    return single and any(name.endswith("Regressor") for name in last)
 
 
 def _classes(graph: Any, labels: str, width: Any) -> list[Any]:

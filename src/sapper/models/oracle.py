@@ -2,8 +2,9 @@
 
 import json
 import threading
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -19,6 +20,7 @@ from sapper.models.core import padded
 from sapper.models.feed import Feed, has_classes, library_class
 from sapper.models.parts import Threshold, dismantle
 from sapper.threat.domain import Domain
+from sapper.threat.rules import compile_rules
 from sapper.threat.space import Space
 
 Output = Literal["labels", "values", "logits", "probabilities"]
@@ -33,6 +35,7 @@ class Oracle:
     Attributes:
         output: What `call` returns. One column of logits or probabilities stands for the second of two classes.
         classes: The labels; None for regression. A function that returns labels may add to them.
+        pace: The seconds that a row took in a recent call.
         scorer: For a model that returns labels, another method of it that gives class scores.
         task: What the classes stand for, where the model is known not to be a classifier.
     """
@@ -47,7 +50,7 @@ class Oracle:
         *,
         task: Task | None = None,
     ) -> None:
-        self.task = task
+        self.task, self.pace = task, 0.0
         self.call, self.feed, self.output, self.classes, self.scorer = call, feed, output, classes, scorer
         self._lock = threading.Lock()  # the user's model need not be thread-safe
 
@@ -63,12 +66,16 @@ class Oracle:
 
     def run(self, method: Callable[[Any], Any], data: Any) -> Any:
         with self._lock, np.errstate(all="ignore"):
-            return method(self.feed(data))
+            started, count = time.perf_counter(), _length(data)
+            answer = method(self.feed(data))
+            if count >= 8:  # a smaller call shows the cost of calling, not that of a row
+                self.pace = (time.perf_counter() - started) / count
+            return answer
 
     def observe(self, data: Any) -> tuple[Array, Array | None]:
         """Predictions, and the scores behind them if one call gives both. Probabilities come as logarithms."""
         answer = np.asarray(self.run(self.call, data))
-        count = data.shape[0] if hasattr(data, "shape") else len(data)
+        count = _length(data)
         if answer.ndim == 0 or len(answer) != count:
             raise InputError(f"model: it answered {count} rows with an array of shape {answer.shape}")
         if self.output in ("labels", "values") and answer.size != len(answer):
@@ -149,6 +156,7 @@ def consult(
     regression: bool,
     labels: list[Any],
     classes: list[Any] | None,
+    relations: Sequence[str] = (),
 ) -> Oracle:
     """The oracle of an estimator, a booster or a function. `labels` are the distinct labels in `y`.
 
@@ -184,7 +192,7 @@ def consult(
             lambda data: names[codes.get_indexer(call(data))], feed, "labels", classes, scorer, task=task
         )
     if output is None:
-        output, count, columns = _recognise(Oracle(call, feed, "values", None), domain, labels)
+        output, count, columns = _recognise(Oracle(call, feed, "values", None), domain, labels, relations)
         classes = (
             columns if classes is None and count > 1 and labels and set(labels) <= set(columns) else classes
         )
@@ -246,7 +254,9 @@ def _first_answers(oracle: Oracle, domain: Domain) -> tuple[Array, Any]:
         raise InputError(f"model: it cannot predict these rows ({first_line(error)})") from error
 
 
-def _recognise(oracle: Oracle, space: Domain, labels: list[Any]) -> tuple[Output, int, list[Any]]:
+def _recognise(
+    oracle: Oracle, space: Domain, labels: list[Any], relations: Sequence[str]
+) -> tuple[Output, int, list[Any]]:
     """Tell from a function's answers whether they are labels, probabilities or logits; how many; and their names."""
     x, given = _first_answers(oracle, space)
     answer, columns = np.asarray(given), list(getattr(given, "columns", ()))
@@ -258,10 +268,9 @@ def _recognise(oracle: Oracle, space: Domain, labels: list[Any]) -> tuple[Output
         spread = 4 * np.maximum(space.most - space.least, np.maximum(np.abs(space.most), 1))
         shifts = np.random.default_rng(0).uniform(-1, 1, (4, space.size)) * spread
         start = x[np.arange(8) % len(x)]
+        far = space.snap(start, start + np.vstack([shifts, -shifts]))
         with warnings.catch_warnings(action="ignore"):
-            more = np.asarray(
-                oracle.attempt(space, space.snap(start, start + np.vstack([shifts, -shifts])))[0]
-            )
+            more = np.asarray(oracle.attempt(space, far[compile_rules(relations, space).hold(far)])[0])
         answer = np.append(answer, more[~np.isnan(more)])
     allowed = {*labels, 0, 1} if len(labels) > 1 else set(range(-1, 10))
     if count == 1 and set(answer.flat) <= allowed and not ((answer == 0) | (answer == 1)).all():
@@ -307,6 +316,10 @@ def _scorer(model: Any, count: int, threshold: Threshold | None) -> Callable[[An
     if by_margin:
         return lambda data: padded(model.decision_function(data)) + shift
     return lambda data: _logarithm(padded(model.predict_proba(data))) + shift
+
+
+def _length(data: Any) -> int:
+    return data.shape[0] if hasattr(data, "shape") else len(data)
 
 
 def _logarithm(probabilities: Array) -> Array:

@@ -159,7 +159,7 @@ def _describe(table: pa.Table, owners: Array, mixed: bool, rows: Array) -> pd.Da
         texts = stored[f"{side}_category"].array
         categories = values.restore_array([json.loads(text) for text in texts.categories], object)
         cells[texts.codes >= 0] = categories[texts.codes[texts.codes >= 0]]
-        columns[side] = pd.Series(cells, dtype=object) if "position" in stored else cells
+        columns[side] = pd.Series(cells, dtype=cells.dtype)
     return pd.DataFrame(
         columns | {name: stored[name] for name in ("change", "cost", "position") if name in stored}
     )

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from sapper.auditing import AuditResult
 from sapper.report import evasions
@@ -79,9 +80,27 @@ def verdict(result: AuditResult) -> str:
         wrong = f"wrong{_tolerance(result.threat)}"
         return f"The model gets {rows} {wrong} before any attack, so there is nothing to evade."
     sentences = _cheapest(result, right) if result.threat.budget is None else _within_budget(result)
-    if _vanishing_share(result) < 0.5:
-        return sentences
-    return f"{sentences[:-1]}; but the typical evasion is a vanishing change, so give the threat a step."
+    if _vanishing_share(result) >= 0.5:
+        sentences = (
+            f"{sentences[:-1]}; but the typical evasion is a vanishing change, so give the threat a step."
+        )
+    return sentences + _narrowing(result)
+
+
+def _narrowing(result: AuditResult) -> str:
+    """A further sentence if not every wrong prediction is an evasion, since "safe" then means less."""
+    threat, what = result.threat, ""
+    if threat.deviation is None and threat.row_targets is not None:
+        what = "the row's own target"
+    elif (
+        threat.deviation is None
+        and threat.target
+        and len({*map(str, [*pd.unique(result.label), *threat.target])}) > 2
+    ):
+        what = " or ".join(f"“{label}”" for label in threat.target)
+    if threat.margin:
+        what = f"{what or 'a wrong class'} with a lead of {number(threat.margin, 6)} or more"
+    return f" Only a prediction of {what} counts as an evasion." if what else ""
 
 
 def _vanishing_share(result: AuditResult) -> float:
@@ -156,7 +175,7 @@ def _price(result: AuditResult, typical: TypicalCost) -> str:
 
 def _floor(result: AuditResult, typical: TypicalCost) -> str:
     if typical.exact:
-        return "for those rows, that figure is proved to be the least possible"
+        return "that typical figure is proved to be the least possible"
     if not is_informative(typical):
         return "cheaper evasions may exist"
     least = _features(result, typical.lower) if _counts_features(result) else number(typical.lower, 3, "down")

@@ -145,6 +145,7 @@ def _convex_space(threat: Threat, x: Array) -> Space:
         "steps, integers or categories": (space.step > 0).any() or space.categorical.any(),
         "prices that differ by direction": (space.price_down != space.price_up).any(),
         "relations": threat.relations,
+        "a cost that is not a norm": space.surcharge is not None,
         "black-box access": threat.access != "white-box",
     }
     for obstacle in (name for name, present in obstacles.items() if present):

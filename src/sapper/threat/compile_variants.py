@@ -37,10 +37,11 @@ def with_reach(space: Space, settings: "Settings") -> Space:
     threat = settings.threat
     if threat.free_range is not None:
         _require_numbers(space, space.mutable, "free_range")
-        least, most = (
-            np.where(np.isfinite(bound), bound, seen)
-            for bound, seen in ((space.low, space.least), (space.high, space.most))
-        )
+        for j in np.flatnonzero(space.mutable & np.isinf(space.high - space.low)):
+            raise InputError(
+                f"free_range: it is a share of each range, so {plain(space.names[j])!r} needs both bounds"
+            )
+        least, most = (np.where(space.mutable, bound, 0) for bound in (space.low, space.high))
         return replace(
             space, reach=partial(reach.free_range, least=least, most=most, strength=threat.free_range)
         )

@@ -44,7 +44,10 @@ class Edits:
         }
         fixed = {word.lower() for word in _words("immutable", threat.immutable)}
         self._fixed = {word for word in fixed if LETTERS.fullmatch(word)}
-        phrases = "|".join(map(re.escape, sorted(fixed - self._fixed, key=lambda p: (-len(p), p))))
+        phrases = "|".join(
+            r"\s+".join(map(re.escape, p.split()))
+            for p in sorted(fixed - self._fixed, key=lambda p: (-len(p), p))
+        )
         self._phrases = re.compile(rf"(?<!\w)(?:{phrases})(?!\w)", re.IGNORECASE) if phrases else None
 
     def protected(self, text: str) -> list[tuple[int, int]]:

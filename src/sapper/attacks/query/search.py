@@ -18,6 +18,7 @@ from sapper.threat.threat import is_number
 
 #: No call to the model holds more cells than this.
 _CALL_CELLS = 2**17
+_SLOW = 2e-3  # seconds a row, above which a call is cut to the time that is left
 _EXAMPLES = 256
 
 
@@ -192,10 +193,14 @@ class Search:
 
     def parts(self, count: int) -> Iterator[slice]:
         """Ranges of `count` points, each small enough for one call, until the time is up."""
-        size = max(_CALL_CELLS // len(self.space.slot_feature), 8)
-        for start in range(0, count, size):
-            if time.perf_counter() < self.deadline:
-                yield slice(start, start + size)
+        start, oracle = 0, self.batch.problem.oracle
+        while start < count and (seconds := self.deadline - time.perf_counter()) > 0:
+            size = _CALL_CELLS // len(self.space.slot_feature)
+            if not oracle.pace and seconds < np.inf:
+                size = 0  # a small call first, to learn how slow the model is
+            elif oracle.pace > _SLOW:
+                size = int(min(size, seconds / oracle.pace))
+            yield slice(start, start := start + max(size, 8))
 
     def ask(self, rows: Array, z: Array, *, scores: bool = False) -> Reply:
         """Ask about legal points, earlier ones first where a row's queries run out."""
