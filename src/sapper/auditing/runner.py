@@ -1,12 +1,15 @@
 """`audit`: run the plan over batches of rows."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import starmap
 from numbers import Integral
 from typing import Any
 
 import numpy as np
-from joblib import Parallel, delayed
+from joblib import Parallel, delayed, effective_n_jobs
+from threadpoolctl import ThreadpoolController
 
 from sapper._types import Array
 from sapper.auditing.findings import Findings, assemble
@@ -72,12 +75,10 @@ def audit(
 
     todo = np.flatnonzero(problem.attacked & ~problem.goal.wrong(problem.predicted, problem.truth))
     batches = np.array_split(todo, -(-len(todo) // _batch_size(problem, len(todo)))) if todo.size else []
-    jobs = (delayed(_run)(problem, steps, rows, [seed, i]) for i, rows in enumerate(batches))
-    workers = Parallel(n_jobs=n_jobs if len(batches) > 1 else 1, prefer="threads", return_as="generator")
     findings, done = [], 0
     if progress:
         progress(0, len(todo))
-    for found in workers(jobs):
+    for found in _run_all(problem, steps, batches, seed, n_jobs):
         findings.append(found)
         done += len(found.rows)
         if progress:
@@ -94,6 +95,30 @@ def _batch_size(problem: Problem, n_rows: int) -> int:
     if isinstance(problem.core, Forest) and not problem.threat.relations:  # larger forests have dearer rows
         usual = min(max(2**19 // len(problem.core.split), 16), 512)
     return max(1, min(max(n_rows // 16, usual), _BATCH_CELLS // problem.domain.width))
+
+
+def _run_all(
+    problem: Problem, steps: list[Step], batches: list[Array], seed: int, n_jobs: int | None
+) -> Iterator[Findings]:
+    jobs = [(problem, steps, rows, [seed, i]) for i, rows in enumerate(batches)]
+    if len(jobs) < 2 or effective_n_jobs(n_jobs) == 1:
+        yield from starmap(_run, jobs)
+        return
+    # The workers fill the cores already. BLAS has one setting for the process, and OpenMP one for each thread.
+    with _pools("blas").limit(limits=1):
+        yield from Parallel(n_jobs, prefer="threads", return_as="generator")(
+            starmap(delayed(_run_alone), jobs)
+        )
+
+
+@cache
+def _pools(api: str) -> ThreadpoolController:
+    return ThreadpoolController().select(user_api=api)
+
+
+def _run_alone(*job: Any) -> Findings:
+    with _pools("openmp").limit(limits=1):
+        return _run(*job)
 
 
 def _run(problem: Problem, steps: list[Step], rows: Array, seed: list[int]) -> Findings:

@@ -7,6 +7,7 @@ from pathlib import Path
 import skops.io
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.model_selection import train_test_split
+from threadpoolctl import threadpool_limits
 
 from sapper._files import replacing
 from sapper.cli.audit import Output, check_folder, run_audit
@@ -24,10 +25,12 @@ def run_demo(folder: Path) -> Exit:
     X, y = load_spambase()
     table = X.assign(**{_LABEL: y.map({0: "ham", 1: "spam"})}).drop_duplicates(list(X))  # repeats would leak
     train, test = train_test_split(table, test_size=0.2, stratify=table[_LABEL], random_state=0)
-    model = HistGradientBoostingClassifier(max_depth=5, random_state=0).fit(train[X.columns], train[_LABEL])
-    tell(
-        f"It is right about {model.score(test[X.columns], test[_LABEL]):.1%} of {len(test)} held-out emails."
-    )
+    with threadpool_limits(1):  # on so few rows, threads that wait for a busy core cost minutes
+        model = HistGradientBoostingClassifier(max_depth=5, random_state=0).fit(
+            train[X.columns], train[_LABEL]
+        )
+        accuracy = model.score(test[X.columns], test[_LABEL])
+    tell(f"It is right about {accuracy:.1%} of {len(test)} held-out emails.")
 
     model_file, rows_file, threat_file = (
         folder / f"demo-{n}" for n in ("model.skops", "rows.csv", "threat.toml")
@@ -43,7 +46,7 @@ def run_demo(folder: Path) -> Exit:
 
     tell(
         "Auditing the held-out spam. A cost of 1 is one word added for every hundred in the message.",
-        "The first run also compiles the tree solver, which takes about 25 s. Later runs skip that.",
+        "The first run also compiles the tree solver, which takes about 15 s. Later runs skip that.",
         "",
     )
     status = run_audit(str(model_file), Source(rows_file, _LABEL), Threat.load(threat_file), Output(folder))
