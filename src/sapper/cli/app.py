@@ -154,7 +154,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(error, InputError) or hasattr(error, "format_message"):
             tell(f"sapper: {getattr(error, 'format_message', error.__str__)()}")
             return Exit.BAD_INPUT
-        with suppress(OSError):  # the fault may be that nobody is listening
+        if isinstance(error.__context__, BrokenPipeError):  # as with `| head`
+            return Exit.FAULT
+        with suppress(OSError):  # standard error may be closed too
             if os.environ.get("SAPPER_TRACEBACK"):
                 tell(*traceback.format_exc().splitlines())
             tell(f"sapper: stopped by a fault ({first_line(error)}); SAPPER_TRACEBACK=1 shows where")
