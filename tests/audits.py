@@ -56,6 +56,7 @@ def bracketed(lower, upper, **threat):
     return replace(
         audited(np.where(evaded, upper, 1)[:, None]),
         threat=threat,
+        labelled=True,
         lower=lower,
         upper=upper,
         status=status,

@@ -82,3 +82,9 @@ def test_vanishing_evasions_point_to_step():
     assert "vanishing" not in some.verdict()
     assert some.summary()["cautions"][0].startswith("20% of")
     assert none.summary()["cautions"] == []
+
+
+def test_without_labels_nothing_is_called_right(tmp_path):
+    for budget in (None, 1):
+        result = sapper.audit(lambda X: X[:, 0] > 1, np.array([[0.5]]), None, sapper.Threat(budget=budget))
+        assert "right" not in sapper.AuditResult.load(result.save(tmp_path)).verdict()

@@ -77,6 +77,7 @@ def assemble(
     return AuditResult(
         threat=problem.threat,
         model=problem.model.name,
+        labelled=problem.labelled,
         task=problem.oracle.task or "",
         status=status,
         lower=lower,

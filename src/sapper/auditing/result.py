@@ -55,6 +55,7 @@ class AuditResult:
         plan: The methods considered, in order.
         notes: Whatever else a reader of the figures should know.
         seconds: How long the audit took.
+        labelled: Whether `y` was given. If not, the model's own predictions stand in as the labels.
         task: ``"anomalies"``, ``"clusters"`` or ``"actions"``; empty for classes and regression.
         version: The version of sapper that ran it.
     """
@@ -81,6 +82,7 @@ class AuditResult:
     seconds: float
     describe_changes: Callable[[Array], pd.DataFrame]
     extras: dict[str, Array] = field(default_factory=dict)
+    labelled: bool = True
     task: str = ""
     version: str = __version__
 

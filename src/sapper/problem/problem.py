@@ -38,6 +38,7 @@ class Problem:
         attacked: The rows that the threat covers.
         time_limit: Seconds per row; may be infinite.
         certify: Whether work that only raises lower bounds is wanted.
+        labelled: Whether `label` came from the user, not from the model.
     """
 
     threat: Threat
@@ -49,6 +50,7 @@ class Problem:
     attacked: Array
     time_limit: float
     certify: bool
+    labelled: bool
 
     @property
     def domain(self) -> Domain:
@@ -126,7 +128,9 @@ def compile_problem(
         label = predicted if given is None else class_positions(given, oracle.classes, "y")
         goal, truth, attacked = _class_goal(threat, oracle.classes, label, aims)
     goal = fitted_goal(goal, opened, threat)
-    problem = Problem(threat, opened, goal, label, truth, predicted, attacked, time_limit, certify)
+    problem = Problem(
+        threat, opened, goal, label, truth, predicted, attacked, time_limit, certify, y is not None
+    )
     problem.related(opened.domain.encode(np.arange(1)))  # refuses a faulty relation before any work is done
     return problem
 

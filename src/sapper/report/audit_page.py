@@ -96,7 +96,9 @@ def _figures(result: AuditResult, changes: pd.DataFrame) -> list[KeyFigure]:
         KeyFigure(
             "Off target with no attack" if verdict.aim(result.threat) else "Right with no attack",
             percent(result.clean_accuracy),
-            f"{right:,} of {count(attacked, 'row')}",
+            f"{right:,} of {count(attacked, 'row')}"
+            if result.labelled
+            else "no labels were given; the model's own stand in",
         )
     ]
     proved, at_most = result.robust_accuracy()

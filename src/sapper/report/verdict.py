@@ -129,7 +129,8 @@ def _within_budget(result: AuditResult) -> str:
     clean = f"gets {percent(result.clean_accuracy)} right{_tolerance(threat)}"
     if where := aim(threat):
         clean = f"puts {percent(1 - result.clean_accuracy)} {where}"
-    outcome = found.capitalize() if _deed(result) else f"With no attack the model {clean}; {found}"
+    moot = _deed(result) or not (result.labelled or where)  # there are no true labels to be right about
+    outcome = found.capitalize() if moot else f"With no attack the model {clean}; {found}"
     rest = f", and {_unknown(counts['unknown'])}" if counts["unknown"] else ""
     return f"{subject} {state} against {who}{ceiling}. {outcome}{rest}."
 
@@ -143,6 +144,8 @@ def _cheapest(result: AuditResult, right: int) -> str:
         scope, deed = f"not yet {where}", f"bring the prediction {where} for {{}} not yet there"
     elif own := _deed(result):
         scope, deed = "attacked", own
+    elif not result.labelled:
+        scope, deed = "attacked", f"change the model's prediction for {{}}{_tolerance(threat)}"
     safe = f"{_proved(result)} safe at any cost"
     rest = [f"{count(counts['certified'], 'row is', 'rows are')} {safe}"] * bool(counts["certified"])
     rest += [_unknown(counts["unknown"])] * bool(counts["unknown"])

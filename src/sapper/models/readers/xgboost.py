@@ -83,7 +83,8 @@ def categories(estimator: Any, typed: list[int]) -> dict[int, list[Any]]:
     for nodes in model["trees"]:
         for node, members in _sets(nodes).items():
             highest[nodes["split_indices"][node]] = max(highest[nodes["split_indices"][node]], *members)
-    return {k: [*range(top + 1), ...] for k, top in highest.items()}
+    # Before version 3.1 a frame's categories were not kept, and its own dtype gives their codes.
+    return {k: [*range(top + 1), ...] for k, top in highest.items() if k not in typed}
 
 
 def _learner(booster: Any) -> dict[str, Any]:
