@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from audits import EDGE_CASES, audited, bracketed
 
+import sapper
+
 INF = np.inf
 
 
