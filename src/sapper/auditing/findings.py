@@ -20,11 +20,11 @@ _PROOFS = np.array(["" if kind == Proof.NONE else kind.name.lower() for kind in 
 
 @dataclass(frozen=True)
 class Findings:
-    """A finished batch, with its witnesses as one `Domain.record`, which `assemble` takes away."""
+    """A finished batch, with its witnesses as a `Domain.record`."""
 
     rows: Array
     columns: dict[str, Array]
-    witnesses: list[Any]
+    witnesses: Any
 
     @classmethod
     def of(cls, batch: Batch) -> "Findings":
@@ -45,7 +45,7 @@ class Findings:
             "unruly": batch.unruly,
         } | {_EXTRA + name: values for name, values in batch.extras.items()}
         record = problem.domain.record(batch.rows[kept], batch.x[kept], witness[kept])
-        return cls(batch.rows, columns, [record])
+        return cls(batch.rows, columns, record)
 
 
 def assemble(
@@ -68,7 +68,7 @@ def assemble(
     unsettled = (status == "unknown") | ((status == "evaded") & ~exact & (problem.threat.budget is None))
 
     domain, nobody = problem.domain, problem.domain.encode(np.arange(0))
-    records = [found.witnesses.pop() for found in findings] or [domain.record(np.arange(0), nobody, nobody)]
+    records = [found.witnesses for found in findings] or [domain.record(np.arange(0), nobody, nobody)]
     adversarial, describe_changes = domain.present(records)
     extras = sorted({name for found in findings for name in found.columns if name.startswith(_EXTRA)})
     names = None if problem.oracle.classes is None else pd.Series(problem.oracle.classes).to_numpy()

@@ -147,9 +147,8 @@ class AuditResult:
         """`changes` in one or more pieces, each of them small, for tables too large to hold at once."""
         evaded = np.flatnonzero(self.status == "evaded")
         wanted = evaded if rows is None else np.intersect1d(evaded, rows).astype(np.intp)
-        blocks = list(row_blocks(len(wanted), math.prod(getattr(self.adversarial, "shape", ())[1:]))) or [
-            slice(0)
-        ]
+        width = math.prod(getattr(self.adversarial, "shape", ())[1:])
+        blocks = list(row_blocks(len(wanted), 8 * width)) or [slice(0)]  # a line holds about eight numbers
         return (self.describe_changes(wanted[block]) for block in blocks)
 
     def explain(self) -> str:

@@ -10,8 +10,6 @@ from scipy import sparse
 from sapper._types import Array
 from sapper.threat.codec import Codec
 
-_CELLS_AT_ONCE = 2**20
-
 
 @dataclass(frozen=True)
 class Changes:
@@ -29,15 +27,12 @@ class Changes:
 
     @classmethod
     def joined(cls, parts: list["Changes"]) -> "Changes":
-        """One from many, which are let go of field by field, since they can fill much of the memory."""
-        pieces = [[getattr(part, field.name) for part in parts] for field in fields(cls)]
-        parts.clear()
-        return cls(*(np.concatenate(pieces.pop(0)) for _ in fields(cls)))
+        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
 
     def applied(self, codec: Codec) -> Any:
         """A copy of all the user's rows with these changes made. Other cells keep their exact values."""
         table = codec.table
-        if not codec.categories and not table.is_frame:
+        if not codec.categories and table.is_sparse:
             return table.like_original(_patched(codec, self.row, self.feature, self.after))
         order = np.argsort(self.feature, kind="stable")
         starts = np.searchsorted(self.feature[order], np.arange(len(codec.column) + 1))
@@ -82,12 +77,31 @@ class Changes:
         return pd.DataFrame(columns | {"cost": costs[owner, feature]})
 
 
+# Changes can fill much of the memory, so these two work on each batch's own and join no more than they must.
+
+
+def apply_all(parts: list[Changes], codec: Codec) -> Any:
+    """`Changes.applied`, for the changes of all batches."""
+    table = codec.table
+    if codec.categories or table.is_sparse or not Codec.is_plain(codec.dtypes):
+        return Changes.joined(parts).applied(codec)
+    data = np.array(table.data, dtype=codec.dtypes[0])
+    for part in parts:
+        data[part.row, part.feature] = part.after
+    return table.like_original(table.build(data).set_axis(table.data.index)) if table.is_frame else data
+
+
+def describe_some(parts: list[Changes], space: Any, rows: Array) -> pd.DataFrame:
+    """`Changes.described`, for the changes of all batches."""
+    near = [p for p in parts if len(p.row) and len(rows) and p.row[0] <= rows[-1] and p.row[-1] >= rows[0]]
+    frames = [part.described(space, rows[(rows >= part.row[0]) & (rows <= part.row[-1])]) for part in near]
+    return pd.concat(frames, ignore_index=True) if frames else parts[0].described(space, rows[:0])
+
+
 def _patched(codec: Codec, rows: Array, columns: Array, values: Array) -> Any:
     data = codec.table.data.astype(codec.dtypes[0])
     if not codec.table.is_sparse:
-        for start in range(0, len(rows), _CELLS_AT_ONCE):
-            part = slice(start, start + _CELLS_AT_ONCE)
-            data[rows[part], columns[part]] = values[part]
+        data[rows, columns] = values
         return data
     old, width = data.tocoo(), np.int64(data.shape[1])
     kept, new = ~np.isin(old.row * width + old.col, rows * width + columns), values != 0

@@ -97,7 +97,7 @@ class Codec:
     def decode(self, points: Array, *, wide: bool = False) -> Any:
         """Points as rows for the model. With `wide`, numeric features stay float64."""
         dtypes = self._wide_dtypes if wide else self.dtypes
-        if not self.categories and (not self.table.is_frame or self._is_plain(dtypes)):
+        if not self.categories and (not self.table.is_frame or self.is_plain(dtypes)):
             return self.table.build(points.astype(dtypes[0]))
         columns = {c: self.cells(c, points[:, j], dtypes[c]) for c, j in enumerate(self.feature)}
         if self.table.is_frame:
@@ -137,5 +137,5 @@ class Codec:
         ]
 
     @staticmethod
-    def _is_plain(dtypes: list[Any]) -> bool:
+    def is_plain(dtypes: list[Any]) -> bool:
         return len(set(dtypes)) == 1 and isinstance(dtypes[0], np.dtype)

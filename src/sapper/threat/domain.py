@@ -44,7 +44,4 @@ class Domain(Protocol):
         """A compact note of these rows' witnesses, for `present`."""
 
     def present(self, records: list[Any]) -> tuple[Any, Callable[[Array], pd.DataFrame]]:
-        """From records in order of row: `AuditResult.adversarial`, and `AuditResult.describe_changes`.
-
-        It may empty the list, to free memory.
-        """
+        """From records in order of row: `AuditResult.adversarial`, and `AuditResult.describe_changes`."""

@@ -14,7 +14,7 @@ import pandas as pd
 from scipy import sparse
 
 from sapper._types import Array
-from sapper.threat.changes import Changes
+from sapper.threat.changes import Changes, apply_all, describe_some
 from sapper.threat.codec import Codec
 from sapper.threat.costs import Surcharge
 from sapper.threat.reach import Reach, deletion
@@ -97,8 +97,7 @@ class Space:
         return Changes.between(rows, x, z)
 
     def present(self, records: list[Changes]) -> tuple[Any, Callable[[Array], pd.DataFrame]]:
-        changes = Changes.joined(records)
-        return changes.applied(self.codec), partial(changes.described, self)
+        return apply_all(records, self.codec), partial(describe_some, records, self)
 
     @property
     def size(self) -> int:
