@@ -319,3 +319,9 @@ def test_a_margin_skips_the_levels_that_see_no_scores(numeric):
         model, X[:5], None, Threat(margin=0.1), proxy=numeric, levels=levels
     )
     assert list(comparison.skipped) == levels[1:]
+
+
+def test_a_category_dtype_does_not_vouch_for_what_an_opaque_model_knows():
+    X = pd.DataFrame({"proto": ["tcp", "udp", "icmp"] * 10})
+    model = make_pipeline(OneHotEncoder(), LogisticRegression(C=100)).fit(X, (X["proto"] == "icmp") * 1)
+    assert set(audit(model.predict, X[:2].astype("category"), [0, 0], Threat("l0")).status) == {"unknown"}

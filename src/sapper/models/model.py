@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
@@ -73,10 +72,8 @@ def open_model(
         except Unreadable as why:
             obstacle = str(why)
     suspects = np.setdiff1d(list(tracer.known), vouched).tolist()
-    if core is None:  # it may do anything with a column, but a category dtype lists what the column can hold
-        suspects += [
-            c for c in feed.columns if c >= 0 and not isinstance(table.dtypes[c], pd.CategoricalDtype)
-        ]
+    if core is None:  # it may know anything of any column that it takes
+        suspects += feed.columns.tolist()
     found, columns = space.codec.categories, space.codec.column
     unnamed = tuple(j for j in found if found[j].partial and space.mutable[j] and columns[j] in suspects)
     return Model(parts.name, space, oracle, core, obstacle, unnamed)
