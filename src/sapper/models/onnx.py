@@ -13,6 +13,7 @@ from scipy import sparse
 from sapper._types import Array
 from sapper.errors import InputError, first_line
 from sapper.models.feed import library_class, match_columns
+from sapper.models.oracle import NO_DEVIATION
 from sapper.threat import Threat
 from sapper.threat.table import Table
 
@@ -31,9 +32,7 @@ def adapt_onnx(model: Any, X: Any, threat: Threat) -> tuple[Any, Threat]:
     elif library_class(model, "onnxruntime", "InferenceSession"):
         model = _wrapped(model)
     if type(model) is OnnxModel and threat.deviation is None and _regresses(_graph(model.session)):
-        raise InputError(
-            "deviation: for a regression model, the threat must say what error counts as an evasion"
-        )
+        raise InputError(NO_DEVIATION)
     if not isinstance(model, OnnxModel) or threat.mutations or not any(i.whole for i in model.inputs):
         return model, threat
     table = Table(X)

@@ -26,6 +26,7 @@ from sapper.threat.space import Space
 Output = Literal["labels", "values", "logits", "probabilities"]
 Task = Literal["anomalies", "clusters", "actions"]
 REFUSED = -1
+NO_DEVIATION = "deviation: for a regression model, the threat must say what error counts as an evasion"
 _MOST_RETRIES = 64
 
 
@@ -177,9 +178,7 @@ def consult(
     if output == "values":
         count = np.asarray(_first_answers(Oracle(call, feed, "values", None), domain)[1])[0].size
         if count == 1:
-            raise InputError(
-                "deviation: for a regression model, the threat must say what error counts as an evasion"
-            )
+            raise InputError(NO_DEVIATION)
         return Oracle(call, feed, "logits", _name_outputs(count, labels, classes), task="actions")
     if own is not None:
         scorer = _scorer(model, len(own), threshold)
