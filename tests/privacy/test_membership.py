@@ -4,10 +4,17 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from lightgbm import LGBMClassifier
 from scipy.stats import norm
+from sklearn.base import clone
+from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 from xgboost import XGBClassifier
 
@@ -15,6 +22,7 @@ from sapper import InputError
 from sapper.poisoning.deep.learner import NetworkClassifier
 from sapper.privacy import membership
 from sapper.privacy.roc import Roc, area, folds_of
+from sapper.privacy.shadows import _ratio, stand_in
 
 
 def rows(n, seed, d=6):
@@ -63,6 +71,66 @@ def test_a_model_that_cannot_leak_is_at_chance_and_an_overfitted_one_is_not(acce
     assert leak.auc > 0.8
     assert leak.tpr_at(0.05) > 0.15
     assert leak.method.startswith("LiRA")
+
+
+def drawn(count, n, seed=0):
+    """Shadows whose means and variances follow each row's level; the target's sides and values; the true ratio."""
+    rng = np.random.default_rng(seed)
+    level = rng.uniform(0, 8, n)
+    within, without = norm(level + 1 + level / 8, 0.5), norm(level, 0.6 + level / 25)
+    inside = rng.permuted(np.tile(np.arange(count)[:, None] < count // 2, n), axis=0)
+    sides = np.vstack([inside, rng.random(n) < 0.5])
+    values = np.where(sides, *(side.rvs(sides.shape, random_state=rng) for side in (within, without)))
+    return values[-1], values[:-1], inside, sides[-1], within.logpdf(values[-1]) - without.logpdf(values[-1])
+
+
+@pytest.mark.parametrize(("count", "gap"), [(2, 0.1), (3, 0.1), (16, 0.02), (400, 0.005)])
+def test_the_likelihood_ratio_nears_the_true_one(count, gap):
+    *given, member, truth = drawn(count, 3000)
+    assert roc_auc_score(member, _ratio(*given)) > roc_auc_score(member, truth) - gap
+
+
+@pytest.mark.parametrize("digits", [-1, 0, 6])
+def test_the_ratio_ignores_the_order_of_rows_and_rises_with_confidence(digits):
+    seen, shadows, inside, *_ = drawn(4, 500)
+    shadows, order = shadows.round(digits), np.random.default_rng(0).permutation(500)
+    ratio = _ratio(seen, shadows, inside)
+    assert np.allclose(ratio[order], _ratio(seen[order], shadows[:, order], inside[:, order]))
+    assert all((_ratio(seen + rise, shadows, inside) > ratio).all() for rise in (0.1, 3, 30))
+
+
+@pytest.mark.parametrize(
+    ("model", "changes"),
+    [
+        (RandomForestClassifier(), {"n_estimators": 50}),
+        (make_pipeline(StandardScaler(), RandomForestClassifier(301)), {"n_estimators": 150}),
+        (HistGradientBoostingClassifier(), {"max_iter": 50, "learning_rate": 0.2}),
+        (XGBClassifier(), {"n_estimators": 50, "learning_rate": 0.6}),
+        (LGBMClassifier(verbose=-1), {"n_estimators": 50, "learning_rate": 0.2}),
+        (RandomForestClassifier(99), {}),
+        (XGBClassifier(learning_rate=0.5), {}),
+        (XGBClassifier(eta=0.01), {}),
+        (LGBMClassifier(num_iterations=500), {}),
+        (FrozenEstimator(RandomForestClassifier()), {}),
+        (LogisticRegression(), {}),
+    ],
+)
+def test_only_a_large_ensemble_has_lighter_shadows(model, changes):
+    before = model.get_params()
+    after = stand_in(model).get_params()
+    plain = [name for name, value in after.items() if isinstance(value, int | float) and value == value]
+    assert {name.rpartition("__")[2]: after[name] for name in plain if after[name] != before[name]} == changes
+    assert repr(model.get_params()) == repr(before)
+
+
+def test_lighter_shadows_find_as_much_and_a_search_is_not_run_again():
+    search = GridSearchCV(LGBMClassifier(verbose=-1, n_jobs=1), {"num_leaves": [4]}, cv=2).fit(*INSIDE)
+    assert stand_in(search).get_params()["num_leaves"] == 4
+    light, full = (
+        membership(search, INSIDE, OUTSIDE, learner=learner)
+        for learner in (None, clone(search.best_estimator_))
+    )
+    assert light.auc > max(full.auc - 0.02, full.attacks["loss"] + 0.02)
 
 
 def test_the_cost_of_evasion_finds_more_than_the_label_does():

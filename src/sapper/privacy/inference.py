@@ -16,7 +16,7 @@ from sapper.poisoning.learner import Refused
 from sapper.privacy.access import Study
 from sapper.privacy.result import MembershipResult
 from sapper.privacy.roc import FOLDS, Roc, area, folds_of
-from sapper.privacy.shadows import shadow_attacks
+from sapper.privacy.shadows import shadow_attacks, stand_in
 from sapper.threat import Threat
 
 _LEAST_ROWS = 2 * FOLDS
@@ -47,7 +47,7 @@ def membership(
         others: ``(X, y)``: rows from the same source that it has not seen.
         shadows: How many shadow models to train, each on half of all the rows; 0 for none.
         learner: An estimator, or a function ``(X, y) -> model``, that trains as the model was trained. Default: the
-            model itself, if it can be fitted again.
+            model's own settings, with half the trees of a large ensemble (see `stand_in`).
         access: ``"scores"`` or ``"labels"``. Default: scores, if the model gives them.
         queries: Under access to labels, for each row's evasion; 0 looks for none.
         classes: As for `sapper.audit`.
@@ -74,7 +74,7 @@ def membership(
         attacks["cost of evasion"] = _costs(
             model, study, order, queries, classes=classes, n_jobs=n_jobs, seed=seed
         )
-    trainer = model if learner is None and hasattr(model, "get_params") else learner
+    trainer = stand_in(model) if learner is None and hasattr(model, "get_params") else learner
     try:
         if shadows and trainer is None:
             raise Refused("the model has no settings to train with")
