@@ -11,11 +11,15 @@ import time
 import numpy as np
 from common import print_row
 from joblib import parallel_config
-from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
+from scipy import sparse
+from sklearn.cluster import KMeans
+from sklearn.ensemble import GradientBoostingClassifier, IsolationForest, RandomForestClassifier
+from sklearn.linear_model import SGDClassifier
 from sklearn.preprocessing import minmax_scale
 from sklearn.tree import DecisionTreeClassifier
 
 import sapper
+from sapper import PoisonThreat, poisoning
 
 TABLE, LABELS = sapper.datasets.load_spambase()
 ORDER = np.random.default_rng(0).permutation(len(TABLE))
@@ -61,12 +65,67 @@ def shadows():
     return run
 
 
+def repeated(size):
+    """Rows and labels, repeated as needed and with a little noise."""
+    rows = np.resize(np.arange(len(X)), size)
+    return X[rows] + np.random.default_rng(0).normal(0, 0.01, (size, X.shape[1])), Y[rows]
+
+
+def recommender():
+    def run(size, n_jobs):
+        rng = np.random.default_rng(0)
+        user, item = np.nonzero(rng.random((size, 1000), np.float32) < np.geomspace(0.2, 0.005, 1000))
+        taste = (rng.normal(0.2, 0.6, (size, 5))[user] * rng.normal(size=(1000, 5))[item]).sum(axis=1)
+        ratings = sparse.csr_array((np.rint(rng.normal(3 + taste, 0.7)).clip(1, 5), (user, item)))
+        learner = poisoning.AlternatingMinimization()
+        return poisoning.poison_recommender(
+            learner, ratings, push=500, time_limit=None, n_jobs=n_jobs
+        ).curve()
+
+    return run
+
+
+def clustering():
+    def run(size, n_jobs):
+        learner, threat = KMeans(8, n_init=3), PoisonThreat("insert", 20)
+        return sapper.poison(learner, repeated(size)[0], None, threat, time_limit=None, n_jobs=n_jobs).curve()
+
+    return run
+
+
+def detector():
+    def run(size, n_jobs):
+        learner, options = (
+            IsolationForest(n_estimators=300, max_samples=0.5),
+            {"time_limit": None, "n_jobs": n_jobs},
+        )
+        return sapper.poison(learner, repeated(size)[0], None, victims=X[:5] + 0.3, **options).curve()
+
+    return run
+
+
+def federation():
+    learner = SGDClassifier("log_loss", max_iter=5, tol=None, learning_rate="constant", eta0=0.1)
+
+    def run(size, n_jobs):
+        rows, labels = repeated(size)
+        clients = [(rows[k::20], labels[k::20]) for k in range(20)]
+        options = {"test": (X, Y), "rounds": 70, "n_jobs": n_jobs}
+        return poisoning.poison_federation(learner, clients, PoisonThreat(budget=3), **options).curve()
+
+    return run
+
+
 #: Each job, with a size for warming up and one for about a minute.
 JOBS = {
     "queries": (queries, 8, 1100),
     "trees": (trees, 8, 32000),
     "roni": (roni, 30, 12000),
     "shadows": (shadows, 4, 250),
+    "recommender": (recommender, 200, 7500),
+    "clustering": (clustering, 50, 22000),
+    "detector": (detector, 200, 80000),
+    "federation": (federation, 200, 100000),
 }
 
 

@@ -1,5 +1,7 @@
 """Audits of several batches, and a way to stop them, for the tests of checkpoints and workers."""
 
+import os
+import time
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -20,6 +22,16 @@ def stop_after(batches):
             raise KeyboardInterrupt
 
     return progress
+
+
+def meet(folder):
+    """Wait until two processes have come here."""
+    folder.mkdir(exist_ok=True)
+    (folder / f"pid-{os.getpid()}").touch()
+    deadline = time.monotonic() + 90
+    while len(list(folder.glob("pid-*"))) < 2:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 @dataclass(frozen=True)

@@ -17,14 +17,20 @@ import pandas as pd
 import pytest
 import skops.io
 from distributed import Client, KilledWorker
-from long_runs import Noise, assert_same
+from joblib.externals.loky import get_reusable_executor
+from long_runs import Noise, assert_same, meet
+from scipy import sparse
+from sklearn.cluster import KMeans
+from sklearn.linear_model import SGDClassifier
 from sklearn.svm import LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 
 import sapper
 from sapper import _spread
-from sapper._spread import spread
+from sapper._spread import spread, team
 from sapper.cli import main
+from sapper.detectors import CentroidDetector, PCADetector
+from sapper.poisoning import AlternatingMinimization, PoisonThreat, poison_federation, poison_recommender
 
 pytestmark = pytest.mark.xdist_group("cluster")
 X = np.random.default_rng(0).normal(size=(400, 3))
@@ -54,11 +60,7 @@ def meeting(folder, dies=lambda: False):
     """`Noise` that waits until two processes have each begun a batch. One that `dies` is killed within its batch."""
 
     def run(self, batch, rng):
-        (folder / f"pid-{os.getpid()}").touch()
-        deadline = time.monotonic() + 90
-        while len(list(folder.glob("pid-*"))) < 2:
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
+        meet(folder)
         if dies():
             os.kill(os.getpid(), signal.SIGKILL)
         Noise.run(self, batch, rng)
@@ -134,6 +136,105 @@ def test_results_come_in_order_and_are_kept_as_they_finish():
     assert kept == [1, 0]
 
 
+def pids_of_rounds(folder):
+    """The processes that worked on a job of three rounds, each of which needs two."""
+    model, pids = watched(folder), set()
+
+    def work(chunk):
+        meet(folder / f"round {chunk[0]}")
+        return model and chunk, os.getpid()
+
+    with team(work, 2, "processes") as share:
+        for turn in range(3):
+            chunks = [(turn, k) for k in range(3)]
+            found, where = zip(*share(chunks))
+            assert list(found) == chunks
+            pids.update(where)
+    return pids
+
+
+def test_a_process_keeps_the_job_between_rounds_and_ends_with_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(_spread, "PATIENCE", 0.01)
+    pids, [helper] = pids_of_rounds(tmp_path), loads(tmp_path)
+    assert pids == {HOME, helper}
+    with pytest.raises(ProcessLookupError):
+        os.kill(helper, 0)
+
+
+def test_a_round_that_was_left_gives_nothing_to_the_next():
+    begun, left, kept = threading.Event(), threading.Event(), []
+
+    def work(chunk):
+        if threading.current_thread() is caller:
+            assert begun.wait(60)
+        elif 0 < chunk < 100:
+            begun.set()
+            left.wait(60)
+        return chunk
+
+    caller = threading.current_thread()
+    with team(work, 2, "threads") as share:
+        first = share(range(100), lambda index, result: kept.append(result))
+        assert next(first) == 0
+        first.close()
+        before = list(kept)
+        left.set()
+        assert list(share(range(100, 200))) == list(range(100, 200))
+    assert kept == before
+
+
+def poisonings():
+    """Each attack that has a function of its own, as a function of `n_jobs`."""
+    rows, odd, options = X[:60], X[:2] + 9, {"time_limit": None, "curve": 2, "seed": 1}
+    stars = sparse.csr_array(np.random.default_rng(0).integers(-3, 6, (20, 12)).clip(0))
+    recommender = AlternatingMinimization(2, 2.0)
+    clients, sgd = [(X[k:100:4], Y[k:100:4]) for k in range(4)], SGDClassifier(max_iter=1, tol=None)
+    return [
+        partial(
+            poison_recommender, recommender, stars, PoisonThreat("insert", 2), push=3, mimic=True, **options
+        ),
+        partial(poison_federation, sgd, clients, PoisonThreat(budget=2), test=(X, Y), rounds=2),
+        *(
+            partial(sapper.poison, learner, rows, None, threat, victims=victims, **options)
+            for learner, threat, victims in [
+                (KMeans(2), PoisonThreat("insert", 2), None),
+                (KMeans(2), PoisonThreat("modify", 2, radius=3), [0, 1]),
+                (PCADetector(1), PoisonThreat("modify", 4, radius=2), odd),
+                (CentroidDetector(), PoisonThreat("insert", 4), odd),
+            ]
+        ),
+    ]
+
+
+def outcome(result):
+    found = result.model.coef_ if hasattr(result, "model") else result.X
+    return result.points, found.toarray() if sparse.issparse(found) else found
+
+
+@pytest.fixture(scope="module")
+def at_home():
+    with pytest.MonkeyPatch.context() as patch, joblib.parallel_config("loky"):
+        patch.setattr(_spread, "Parallel", lambda *_, **__: pytest.fail("n_jobs=1 was ignored"))
+        return [outcome(poison(n_jobs=1)) for poison in poisonings()]
+
+
+def test_poisonings_are_the_same_in_other_processes(at_home, tmp_path, monkeypatch):
+    monkeypatch.setattr(_spread, "_Crew", lambda *_: pytest.fail("the work stayed at home"))
+    try:
+        with joblib.parallel_config("loky"):
+            np.testing.assert_equal([outcome(poison(n_jobs=2)) for poison in poisonings()], at_home)
+            assert pids_of_rounds(tmp_path) == set(loads(tmp_path))
+            assert len(loads(tmp_path)) == 2
+    finally:
+        get_reusable_executor(reuse=True).shutdown(kill_workers=True)
+
+
+@pytest.mark.parametrize("poison", poisonings())
+def test_poisonings_refuse_a_bad_number_of_workers(poison):
+    with pytest.raises(sapper.InputError, match="n_jobs: "):
+        poison(n_jobs=0)
+
+
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
@@ -183,6 +284,17 @@ def test_curves_roni_and_shadows_are_the_same(cluster, client):
             found = figures()
         assert client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks) >= tasks + 2
         np.testing.assert_equal(found, figures())
+
+
+def test_poisonings_are_the_same_on_the_cluster(cluster, client, at_home, tmp_path):
+    for poison, expected in zip(poisonings(), at_home):
+        tasks = client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
+        with cluster():
+            np.testing.assert_equal(outcome(poison()), expected)
+        assert client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks) >= tasks + 7
+    with cluster():
+        pids_of_rounds(tmp_path)
+    assert sorted(loads(tmp_path)) == sorted(client.run(os.getpid).values())
 
 
 def test_faults_are_named(cluster):

@@ -33,7 +33,10 @@ from sapper.errors import InputError, first_line
 
 #: Where chunks may run, each choice with all that follow it. Work for "cluster" or "here" keeps its own threads.
 Where = Literal["threads", "processes", "cluster", "here"]
+#: What `team` gives: it takes chunks, and perhaps `keep`, and answers as `spread` does.
+Share = Callable[..., Generator[Any, None, None]]
 _Done = Generator[tuple[int, Any], None, None]
+_Keep = Callable[[int, Any], None]
 
 #: Seconds between looks at whether processes would pay, and the seconds of work left from which they do.
 PATIENCE, WORTHWHILE = 1.0, 5.0
@@ -49,7 +52,7 @@ def spread(
     where: Where = "processes",
     *,
     probe: Callable[[], Array] | None = None,
-    keep: Callable[[int, Any], None] = lambda index, result: None,
+    keep: _Keep | None = None,
 ) -> Generator[Any, None, None]:
     """``work(chunk)`` for each chunk, in order. It must depend on nothing else, so chunks bring their own seeds.
 
@@ -58,23 +61,38 @@ def spread(
         probe: Numbers that a worker's copy must reproduce, as a function can rest on state that is not sent.
         keep: Gets each result as soon as it is there: out of order, and perhaps in another thread.
     """
+    with team(work, n_jobs, where, probe=probe) as share:
+        yield from share(chunks, keep)
+
+
+@contextmanager
+def team(
+    work: Callable[[Any], Any], n_jobs: int | None, where: Where, *, probe: Callable[[], Array] | None = None
+) -> Iterator[Share]:
+    """`spread`, for a job whose next chunks depend on the last results. Workers keep `work` between the rounds.
+
+    One round runs at a time. To leave one early, close its generator.
+    """
     job, backend = _Job(work, where, probe), get_active_backend(prefer="threads")[0]
-    with ExitStack() as stack:
-        if where == "here" or n_jobs == 1 or not chunks:
-            done = _Crew(job, chunks, keep).results(0)
-        elif hasattr(backend, "client") or not (_threaded(backend) or where == "cluster"):
-            done = _by_backend(job, chunks, keep, backend, n_jobs)
-        else:
-            others = 0 if where == "cluster" else min(effective_n_jobs(n_jobs), len(chunks)) - 1
-            only_threads = _threaded(get_active_backend(prefer="processes")[0])  # the user's choice
-            done = _Crew(job, chunks, keep).results(others, recruit=not only_threads)
-        stack.enter_context(closing(done))
-        stack.enter_context(job.narrowed("blas"))
+    workers: _Crew | _Backend
+    if where == "here" or n_jobs == 1:
+        workers = _Crew(job)
+    elif hasattr(backend, "client") or not (_threaded(backend) or where == "cluster"):
+        workers = _Backend(job, backend, n_jobs)
+    else:
+        only_threads = _threaded(get_active_backend(prefer="processes")[0])  # the user's choice
+        workers = _Crew(job, 0 if where == "cluster" else effective_n_jobs(n_jobs) - 1, not only_threads)
+
+    def share(chunks: Sequence[Any], keep: _Keep | None = None) -> Generator[Any, None, None]:
         early: dict[int, Any] = {}
-        for index in range(len(chunks)):
-            while index not in early:
-                early.update([next(done)])
-            yield early.pop(index)
+        with closing(workers.results(chunks, keep or (lambda *_: None))) as done, job.narrowed("blas"):
+            for index in range(len(chunks)):
+                while index not in early:
+                    early.update([next(done)])
+                yield early.pop(index)
+
+    with closing(workers):
+        yield share
 
 
 def _threaded(backend: Any) -> bool:
@@ -151,76 +169,101 @@ def _dumps(value: Any, most: float) -> bytes:
     return file.getvalue()
 
 
+@dataclass
+class _Round:
+    """Chunks that were handed out together. `news` gets a result, an error, or None for one that was put back."""
+
+    todo: deque[tuple[int, Any]]
+    keep: _Keep | None  # None once the caller has left
+    news: SimpleQueue[Any] = field(default_factory=SimpleQueue)
+
+
 class _Crew:
     """Local cores. The caller's thread starts at once, and processes join it if the job turns out to be long.
 
     So a short job waits for nothing, and one that cannot be sent, or whose process dies, is finished at home.
     """
 
-    def __init__(self, job: _Job, chunks: Sequence[Any], keep: Callable[[int, Any], None]) -> None:
-        self.job, self.keep, self.finished = job, keep, 0
-        self.todo = deque(enumerate(chunks))
-        # A result, an error, or None for a chunk that was put back.
-        self.news: SimpleQueue[Any] = SimpleQueue()
+    def __init__(self, job: _Job, others: int = 0, recruit: bool = False) -> None:
+        self.job, self.others, self.recruit = job, others, recruit
+        self.round, self.rounds, self.finished = _Round(deque(), None), 0, 0
         self.over, self.lock = threading.Event(), threading.Lock()
+        self.changed = threading.Condition(self.lock)  # there is another round, or none will come
         self.relief = threading.Semaphore(0)  # each process that is ready takes a thread's place
         self.pools: list[ProcessPoolExecutor] = []
 
-    def results(self, others: int, *, recruit: bool = False) -> _Done:
+    def results(self, chunks: Sequence[Any], keep: _Keep) -> _Done:
+        now, others = _Round(deque(enumerate(chunks)), keep), min(self.others, len(chunks) - 1)
         try:
+            with self.lock:
+                self.round, self.rounds = now, self.rounds + 1
+                self.changed.notify_all()
             for _ in range(others if self.job.where == "threads" else 0):
-                self._start(self._in_thread)
-            if others and recruit:
-                self._start(self._recruit, others)
+                self._start(self._in_thread, now)
+            if others and self.recruit:
+                self.recruit = False
+                self._start(self._recruit)
             while True:
-                if self.news.empty() and (taken := self._take()):
-                    self._finish(taken[0], self.job.run(taken[1]))
-                if isinstance(news := self.news.get(), BaseException):
+                if now.news.empty() and (taken := self._take(now)):
+                    self._finish(now, taken[0], self.job.run(taken[1]))
+                if isinstance(news := now.news.get(), BaseException):
                     raise news
                 if news is not None:
                     yield news
         finally:
             with self.lock:
-                self.over.set()
-            for pool in self.pools:
-                pool.shutdown(kill_workers=True)
+                now.keep = None
+
+    def close(self) -> None:
+        with self.lock:
+            self.round.keep = None
+            self.over.set()
+            self.changed.notify_all()
+        for pool in self.pools:
+            pool.shutdown(kill_workers=True)
 
     def _start(self, target: Callable[..., None], *arguments: Any) -> None:
         def guarded() -> None:
             try:
                 target(*arguments)
             except BaseException as error:
-                self.news.put(error)
+                self.round.news.put(error)
 
         threading.Thread(target=guarded, daemon=True).start()
 
-    def _take(self) -> tuple[int, Any] | None:
+    def _take(self, now: _Round) -> tuple[int, Any] | None:
         with self.lock:
-            return self.todo.popleft() if self.todo and not self.over.is_set() else None
+            return now.todo.popleft() if now.todo and now.keep else None
 
-    def _finish(self, index: int, result: Any) -> None:
+    def _finish(self, now: _Round, index: int, result: Any) -> None:
         with self.lock:
-            if not self.over.is_set():
-                self.keep(index, result)
+            if now.keep:
+                now.keep(index, result)
                 self.finished += 1
-                self.news.put((index, result))
+                now.news.put((index, result))
 
-    def _in_thread(self) -> None:
-        while not self.relief.acquire(blocking=False) and (taken := self._take()):
-            self._finish(taken[0], self.job.run(taken[1]))
+    def _in_thread(self, now: _Round) -> None:
+        while not self.relief.acquire(blocking=False) and (taken := self._take(now)):
+            self._finish(now, taken[0], self.job.run(taken[1]))
 
-    def _recruit(self, others: int) -> None:
-        started, cpu = time.perf_counter(), time.process_time()
-        while not self.over.wait(PATIENCE):
-            spent = time.perf_counter() - started
-            idle = time.process_time() - cpu < 0.9 * (others + 1) * spent  # as when threads wait for the GIL
+    def _recruit(self) -> None:
+        started, cpu, data, count = time.perf_counter(), time.process_time(), b"", 0
+        while count < self.others and not self.over.wait(PATIENCE):
+            spent, left = time.perf_counter() - started, len(self.round.todo)
+            threads = min(self.others, left + self.finished) + 1
+            idle = time.process_time() - cpu < 0.9 * threads * spent  # as when threads wait for the GIL
             alone = not self.finished and self.job.where != "threads"  # the other cores have nothing to lose
-            if idle and self.todo and (alone or spent * len(self.todo) >= WORTHWHILE * max(self.finished, 1)):
-                with suppress(Exception):  # it cannot be sent
-                    data = self.job.packed(_MOST_BYTES)
-                    for _ in range(min(others, len(self.todo))):
-                        self._start(self._in_process, data)
-                return
+            long = (
+                spent * left >= WORTHWHILE * max(self.finished, 1) or self.rounds > 1
+            )  # with no end in sight
+            if idle and left > count and (alone or long):
+                try:
+                    data = data or self.job.packed(_MOST_BYTES)
+                except Exception:  # it cannot be sent
+                    return
+                while count < min(self.others, left):
+                    self._start(self._in_process, data)
+                    count += 1
 
     def _in_process(self, data: bytes) -> None:
         try:
@@ -234,14 +277,22 @@ class _Crew:
         except Exception:
             return
         self.relief.release()
-        while taken := self._take():
-            try:
-                result = pool.submit(_run_held, taken[1]).result()
-            except Exception:  # if the fault is the chunk's own, it comes again at home
-                self.todo.appendleft(taken)
-                self.news.put(None)
-                return
-            self._finish(taken[0], result)
+        for now in self._each_round():
+            while taken := self._take(now):
+                try:
+                    result = pool.submit(_run_held, taken[1]).result()
+                except Exception:  # if the fault is the chunk's own, it comes again at home
+                    now.todo.appendleft(taken)
+                    now.news.put(None)
+                    return
+                self._finish(now, taken[0], result)
+
+    def _each_round(self) -> Iterator[_Round]:
+        while not self.over.is_set():
+            yield (now := self.round)
+            with self.lock:
+                while self.round is now and not self.over.is_set():
+                    self.changed.wait()
 
 
 # These three run in a process of the crew.
@@ -272,27 +323,38 @@ def _run_held(chunk: Any) -> Any:
         return _held[0].run(chunk)
 
 
-def _by_backend(
-    job: _Job, chunks: Sequence[Any], keep: Callable[[int, Any], None], backend: Any, n_jobs: int | None
-) -> _Done:
-    """Tasks name the job, and a worker that lacks it fetches it, so workers may come and go."""
-    try:
-        data = job.packed()
-    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
-        raise InputError(f"model: it cannot be sent to other processes ({first_line(error)})") from error
-    client = getattr(backend, "client", None)
-    with _posted(data, client) as name:
+class _Backend:
+    """joblib's workers. Tasks name the job, and a worker that lacks it fetches it, so workers may come and go."""
+
+    def __init__(self, job: _Job, backend: Any, n_jobs: int | None) -> None:
+        self.job, self.backend, self.n_jobs = job, backend, n_jobs
+        self.client, self.stack, self.name = getattr(backend, "client", None), ExitStack(), ""
+
+    def results(self, chunks: Sequence[Any], keep: _Keep) -> _Done:
+        self.name, on_cluster = self.name or self._post(), self.client is not None
         # As arguments, Dask would scatter the chunks, and lose them with a worker.
-        tasks = (delayed(partial(_task, name, client is not None, *each))() for each in enumerate(chunks))
-        backend = backend if client is None else _reporting(backend)
-        results = Parallel(n_jobs, backend, return_as="generator_unordered", batch_size=1)(tasks)
+        tasks = (delayed(partial(_task, self.name, on_cluster, *each))() for each in enumerate(chunks))
+        backend = _reporting(self.backend) if on_cluster else self.backend
+        results = Parallel(self.n_jobs, backend, return_as="generator_unordered", batch_size=1)(tasks)
         try:
-            for index, result in results:
+            for count, (index, result) in enumerate(results, 1):
                 keep(index, result)
+                if count == len(chunks):
+                    next(results, None)  # closed before its end, joblib would replace its processes
                 yield index, result
         finally:
             with warnings.catch_warnings(action="ignore"):  # that tasks were left undone
                 results.close()
+
+    def close(self) -> None:
+        self.stack.close()
+
+    def _post(self) -> str:
+        try:
+            data = self.job.packed()
+        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+            raise InputError(f"model: it cannot be sent to other processes ({first_line(error)})") from error
+        return self.stack.enter_context(_posted(data, self.client))
 
 
 @contextmanager

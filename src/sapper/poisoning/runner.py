@@ -65,7 +65,7 @@ def poison(
         methods: Method objects to run instead of the plan.
         time_limit: Seconds for the search, to which the curve adds its refits. Results repeat unless it is reached.
         curve: At how many budgets above 0 the damage is measured.
-        n_jobs: How many of those are measured at once, as in `sapper.audit`. Without `y`, it is always one.
+        n_jobs: How many of those are measured at once, as in `sapper.audit`. Without `y`, the search uses them too.
 
     Raises:
         InputError: An argument is at fault; the message names it.
@@ -75,7 +75,7 @@ def poison(
     if y is None:
         unused = {"validation": validation, "test": test, "methods": methods}
         return poison_unlabelled(
-            learner, X, threat, victims, unused, seed=seed, time_limit=time_limit, curve=curve
+            learner, X, threat, victims, unused, seed=seed, time_limit=time_limit, curve=curve, n_jobs=n_jobs
         )
     threat = PoisonThreat() if threat is None else threat
     check_options(threat, seed, time_limit, curve)

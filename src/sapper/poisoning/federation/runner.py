@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from sapper._arguments import require_count
+from sapper._spread import require_jobs, spread
 from sapper._types import Array
 from sapper.errors import InputError
 from sapper.models.parts import dismantle
@@ -15,7 +16,7 @@ from sapper.poisoning.federation.result import FederationResult
 from sapper.poisoning.federation.shared import Shared, joined
 from sapper.poisoning.federation.simulation import Federation
 from sapper.poisoning.goal import Goal
-from sapper.poisoning.learner import Refused
+from sapper.poisoning.learner import Refused, where_to_fit
 from sapper.poisoning.referee import Referee
 from sapper.poisoning.rows import Rows, aligned
 from sapper.poisoning.threat import PoisonThreat
@@ -41,6 +42,7 @@ def poison_federation(
     methods: Sequence[Attack] | None = None,
     curve: int = 3,
     seed: int = 0,
+    n_jobs: int | None = -1,
 ) -> FederationResult:
     """Simulate federated averaging, and measure the harm that malicious clients do to the global model.
 
@@ -58,6 +60,8 @@ def poison_federation(
         methods: Default: ``[ModelReplacement(), LittleIsEnough()]``.
         curve: At how many budgets above 0 the damage is measured.
         seed: Decides which clients are malicious, and each client's `random_state` in each round.
+        n_jobs: How many simulations run at once, as in `sapper.audit`. Other processes get copies of `aggregate` and
+            `methods`, so pass 1 if those keep state or draw random numbers.
 
     Raises:
         InputError: An argument is at fault; the message names it.
@@ -69,6 +73,7 @@ def poison_federation(
         raise InputError(f"aggregate: expected a function of the updates, got {aggregate!r}")
     for name, value, least in (("rounds", rounds, 1), ("curve", curve, 1), ("seed", seed, 0)):
         require_count(value, name, least)
+    require_jobs(n_jobs)
     parts = _checked(clients)
     count, pooled = _count(threat, len(parts)), joined(parts)
     pair, posed = (pooled.X, pooled.label), threat.replace(action="modify", budget=count / len(parts))
@@ -78,16 +83,17 @@ def poison_federation(
     own = [referee.rows.take(rows) for rows in np.split(np.arange(len(pooled)), ends[:-1])]
     federation = Federation(problem, shared, own, aggregate, int(rounds), int(seed))
     malicious = np.random.default_rng([seed, 1]).permutation(len(parts))[:count]
+    sizes = np.unique(np.ceil(count * np.arange(1, curve + 1) / curve)).astype(int)[:count]
+    scenarios = [(malicious[:0], None), *((malicious[:size], m) for size in sizes for m in [*methods, None])]
     try:
-        aim = shared.prepared(problem.aim)
-        clean = weights = federation.trained(own)
+        aim, where = shared.prepared(problem.aim), where_to_fit(learner, pooled.X)
+        finals = iter(list(spread(federation.simulated, scenarios, n_jobs, where)))
+        clean = weights = next(finals)
         points, names = [_point(referee, federation, 0, clean, clean)], [""]
-        for size in np.unique(np.ceil(count * np.arange(1, curve + 1) / curve)).astype(int)[:count]:
-            tried = [(type(m).__name__, federation.attacked(malicious[:size], m)) for m in methods]
+        for size in sizes:
+            tried = [(type(m).__name__, next(finals)) for m in methods]
             name, weights = max(tried, key=lambda pair: problem.goal.merit(shared.model(pair[1]), aim))
-            points.append(
-                _point(referee, federation, size, weights, federation.mislabelled(malicious[:size]))
-            )
+            points.append(_point(referee, federation, size, weights, next(finals)))
             names.append(name)
     except Refused as why:
         raise InputError(f"learner: it failed on a client's rows or on the test rows ({why})") from why

@@ -26,6 +26,12 @@ class Federation:
     rounds: int
     seed: int
 
+    @np.errstate(over="ignore", invalid="ignore")  # an attack may drive the weights far
+    def simulated(self, scenario: tuple[Array, Attack | None]) -> Array:
+        """The final weights, when these malicious clients follow this attack, or with None the baseline."""
+        malicious, attack = scenario
+        return self.mislabelled(malicious) if attack is None else self.attacked(malicious, attack)
+
     def trained(self, clients: list[Rows]) -> Array:
         """The final weights, when all clients train honestly on these rows. Raises `Refused`."""
         prepared, weights = [self.shared.prepared(rows) for rows in clients], self.shared.start

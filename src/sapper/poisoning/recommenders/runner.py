@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
@@ -14,7 +16,7 @@ from sapper.errors import InputError, plain
 from sapper.poisoning.baseline import DRAWS
 from sapper.poisoning.recommenders.factors import Factors
 from sapper.poisoning.recommenders.learners import Recommender
-from sapper.poisoning.recommenders.profiles import LEVEL, Forger, popularity_test
+from sapper.poisoning.recommenders.profiles import LEVEL, Forger, Profiles, popularity_test
 from sapper.poisoning.recommenders.ratings import Ratings
 from sapper.poisoning.recommenders.utility import Utility
 from sapper.poisoning.result import PoisonResult
@@ -37,6 +39,7 @@ def poison_recommender(
     seed: int = 0,
     time_limit: float | None = 30.0,
     curve: int = 4,
+    n_jobs: int | None = -1,
 ) -> PoisonResult:
     """Add fake users who steer a recommender's predictions for the real ones (Li et al., 2016).
 
@@ -50,13 +53,13 @@ def poison_recommender(
             `push` or `nuke`, and else 0. A negative weight asks for a light trace.
         items: How many items each fake user rates, the targets among them. Default: the median of the real users.
         mimic: Whether the fake users must pass for real ones in a t-test on the popularity of their items.
-        seed, time_limit, curve: As in `sapper.poison`.
+        seed, time_limit, curve, n_jobs: As in `sapper.poison`.
 
     Returns:
         The ratings with those of the fake users at the end. The curve also has the targets' `shift` in the wanted
         direction, the `drift` of the unrated cells, and the t-test's `p_value`.
     """
-    run = Run(PoisonThreat("insert", 0.01) if threat is None else threat, seed, time_limit, curve)
+    run = Run(PoisonThreat("insert", 0.01) if threat is None else threat, seed, time_limit, curve, n_jobs)
     run.admit("a recommender", ["insert"], ["bounds", "step"])
     if not isinstance(learner, Recommender):
         raise InputError(f"learner: expected AlternatingMinimization() or NuclearNorm(), got {learner!r}")
@@ -69,37 +72,33 @@ def poison_recommender(
     count = int(spending_limit(budget * real.shape[0]) if budget < 1 else budget)
     shape = count, _length(real, len(targets), items), *_scale(real.data, run.threat)
 
-    def refit(fake: sparse.csr_array) -> Factors:
-        model = clone(learner).fit(ratings.joined(fake))
-        return Factors(model.mean_, model.user_factors_, model.item_factors_)
-
-    def judge(fake: sparse.csr_array) -> dict[str, float]:
-        if not fake.shape[0]:
-            return {"rows": 0, "damage": 0.0, "shift": 0.0, "drift": 0.0, "p_value": np.nan}
-        fit = refit(fake)
-        figures = {"damage": utility(fit), "shift": utility.shift(fit), "drift": utility.drift(fit)}
-        return {"rows": fake.shape[0], **figures, "p_value": popularity_test(real, fake)}
-
-    utility = Utility(real, refit(chosen := real[:0]), targets, weights, reliability)
+    utility = Utility(real, _refit(learner, ratings, chosen := real[:0]), targets, weights, reliability)
     forger, rng = Forger(learner.completion(real), utility, *shape), np.random.default_rng(seed)
     draws = [forger.random(rng).matrix(real.shape[1]) for _ in range(DRAWS if count else 0)]
-    if count:
-        search, starts = forger.mimic if mimic else forger.ascend, forger.starts(rng)
-        halves = np.linspace(time.perf_counter(), min(run.deadline, 1e300), len(starts) + 1)[1:]
-        found = [search(start, rng, end).matrix(real.shape[1]) for start, end in zip(starts, halves)]
-        run.note_time()
-        judged = [(judge(fake), fake) for fake in found]
-        figures, chosen = max(judged, key=lambda j: (mimic and min(j[0]["p_value"], LEVEL), j[0]["damage"]))
-        run.notes.append(
-            f"{count:,} fake users rate {forger.length:,} items each. A t-test on the popularity of those items "
-            f"{'tells' if figures['p_value'] < LEVEL else 'does not tell'} them from real users "
-            f"(p = {figures['p_value']:.2g})."
-        )
+    sizes, by_chance = run.sizes(count).astype(int), []
+    with run.team(_Attack(learner, ratings, forger, mimic), "processes") as share:
+        if count:
+            starts = forger.starts(rng)
+            seconds = (run.deadline - time.perf_counter()) / len(starts)
+            searches = [(_Attack.search, start, rng, k, seconds) for k, start in enumerate(starts)]
+            # The baseline keeps the other workers busy while the few searches last.
+            done = list(share([*searches, *((_Attack.judge, d[:size]) for size in sizes[1:] for d in draws)]))
+            found, by_chance = done[: len(starts)], done[len(starts) :]
+            run.note_time(reached=any(late for *_, late in found))
+            figures, chosen, _ = max(
+                found, key=lambda f: (mimic and min(f[0]["p_value"], LEVEL), f[0]["damage"])
+            )
+            run.notes.append(
+                f"{count:,} fake users rate {forger.length:,} items each. A t-test on the popularity of those "
+                f"items {'tells' if figures['p_value'] < LEVEL else 'does not tell'} them from real users "
+                f"(p = {figures['p_value']:.2g})."
+            )
+        own = list(share([(_Attack.judge, chosen[:size]) for size in sizes]))
     poisoned = ratings.joined(chosen)
     base = np.arange(poisoned.shape[0])
     goal, measure = _goal(weights, reliability)
     return run.result(
-        run.points(count, judge, lambda fake, size: fake[: int(size)], chosen, draws),
+        run.points(sizes, own, by_chance),
         X=poisoned,
         base=np.where(base < X.shape[0], -1, base),
         learner=type(learner).__name__,
@@ -108,6 +107,39 @@ def poison_recommender(
         scored=real.shape[0],
         method="LangevinProfiles" if mimic else "GradientProfiles",
     )
+
+
+@dataclass(frozen=True)
+class _Attack:
+    """What a worker needs."""
+
+    learner: Recommender
+    ratings: Ratings
+    forger: Forger
+    mimic: bool
+
+    def search(
+        self, start: Profiles, rng: np.random.Generator, turn: int, seconds: float
+    ) -> tuple[dict[str, float], sparse.csr_array, bool]:
+        """The figures of the fake users that one start leads to, those users, and whether time ran out."""
+        forger, rng, end = self.forger, deepcopy(rng), time.perf_counter() + seconds
+        for _ in range(turn if self.mimic else 0):
+            forger.skip_mimic(rng)
+        found = (forger.mimic if self.mimic else forger.ascend)(start, rng, end)
+        fake, late = found.matrix(self.ratings.matrix.shape[1]), time.perf_counter() >= end
+        return self.judge(fake), fake, late
+
+    def judge(self, fake: sparse.csr_array) -> dict[str, float]:
+        if not fake.shape[0]:
+            return {"rows": 0, "damage": 0.0, "shift": 0.0, "drift": 0.0, "p_value": np.nan}
+        fit, utility = _refit(self.learner, self.ratings, fake), self.forger.utility
+        figures = {"damage": utility(fit), "shift": utility.shift(fit), "drift": utility.drift(fit)}
+        return {"rows": fake.shape[0], **figures, "p_value": popularity_test(self.ratings.matrix, fake)}
+
+
+def _refit(learner: Recommender, ratings: Ratings, fake: sparse.csr_array) -> Factors:
+    model = clone(learner).fit(ratings.joined(fake))
+    return Factors(model.mean_, model.user_factors_, model.item_factors_)
 
 
 def _targets(ratings: Ratings, push: Any, nuke: Any) -> tuple[Array, Array]:

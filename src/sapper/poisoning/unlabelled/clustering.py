@@ -1,6 +1,7 @@
 """Attacks on clustering, by Biggio et al. (2013, 2014). Cluster numbers mean nothing, so pairs of rows are compared."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from sklearn.metrics import pairwise_distances, pairwise_distances_argmin_min, rand_score
 from sklearn.metrics.cluster import contingency_matrix
 
+from sapper._spread import Share
 from sapper._types import Array
 from sapper.errors import InputError, listing
 from sapper.models.parts import dismantle
@@ -22,6 +24,8 @@ from sapper.threat.threat import spending_limit
 
 _TRIED = 6  # the most bridges, and the most clusters to stretch, in one round
 _POOL = 256
+#: A gain for each unit of price, and if it is above 0, the whole poison with the clusters that it gives.
+_Offer = tuple[float, tuple[Poison, Array] | None]
 
 
 def poison_clustering(
@@ -33,6 +37,7 @@ def poison_clustering(
     seed: int = 0,
     time_limit: float | None = 30.0,
     curve: int = 4,
+    n_jobs: int | None = -1,
 ) -> PoisonResult:
     """Insert rows that regroup the clean ones, or shift chosen rows into another cluster and leave the rest be.
 
@@ -42,13 +47,13 @@ def poison_clustering(
         threat: ``"insert"`` for bridging (default: 5% of the rows), or ``"modify"`` for the shift, whose `target`
             is a cluster's number in the clean fit (default: the nearest other one).
         victims: For the shift: the positions of the rows to move, or a mask, in order of preference.
-        seed, time_limit, curve: As in `sapper.poison`.
+        seed, time_limit, curve, n_jobs: As in `sapper.poison`.
 
     Returns:
         For bridging, the damage is the share of pairs of clean rows that are joined or parted, one minus the Rand
         index. For the shift it is the share of victims that arrive, and `collateral` is the former for the other rows.
     """
-    run = Run(PoisonThreat("insert") if threat is None else threat, seed, time_limit, curve)
+    run = Run(PoisonThreat("insert") if threat is None else threat, seed, time_limit, curve, n_jobs)
     shifts = run.threat.action == "modify"
     run.admit("this attack on clustering", ["insert", "modify"], [*SETTINGS, *["target"] * shifts])
     if shifts != (victims is not None):
@@ -57,7 +62,8 @@ def poison_clustering(
     if not shifts:
         bridging = Bridging(setting)
         return setting.result(
-            *(bridging.search, bridging.judge, setting.random),
+            bridging,
+            setting.random,
             goal="reliability",
             measure="share of pairs regrouped",
             scored=len(bridging.clean),
@@ -65,7 +71,8 @@ def poison_clustering(
         )
     shift = Shift(setting, _positions(victims, len(setting.problem.train)))
     return setting.result(
-        *(shift.search, shift.judge, shift.random),
+        shift,
+        shift.random,
         goal="targeted",
         measure="share that changes cluster",
         scored=len(shift.victims),
@@ -119,25 +126,18 @@ class Bridging(Clustering):
     def judge(self, poison: Poison) -> dict[str, float]:
         return {"damage": self._regrouped(self.labels(poison))}
 
-    def search(self, rng: np.random.Generator) -> Poison:
+    def search(self, rng: np.random.Generator, share: Share) -> Poison:
         setting, problem = self.setting, self.setting.problem
         poison, labels = setting.nothing, self.clean
         while len(poison) < problem.count and not (len(poison) and setting.run.expired):
             best, rate, damage = None, 0.0, self._regrouped(labels)
-            for family in self._candidates(poison, labels, rng):
-                for more in family:
-                    whole = joined(poison, more)
-                    if problem.costs[whole.base].sum() > spending_limit(problem.budget):
+            families = self._candidates(poison, labels, rng)
+            with closing(share([(walk, poison, damage, *rest) for walk, *rest in families])) as found:
+                for own, offer in found:
+                    if own > rate:
+                        best, rate = offer, own
+                    if best and setting.run.expired:
                         break
-                    after = self.labels(whole)
-                    if (gain := self._regrouped(after) - damage) > 0:
-                        if (own := gain / problem.costs[more.base].sum()) > rate:
-                            best, rate = (whole, after), own
-                        # A first gain that is tiny may come well before the chain crosses the gap.
-                        if gain > 0.01:
-                            break
-                if best and setting.run.expired:
-                    break
             if best is None:
                 setting.run.notes.append(
                     "The search left some of the budget, as no candidate regrouped more pairs."
@@ -146,11 +146,26 @@ class Bridging(Clustering):
             poison, labels = best
         return poison
 
+    def _best(self, poison: Poison, damage: float, family: Iterable[Poison]) -> _Offer:
+        """Of further rows in order of size, those that add most to the poison's `damage` for their price."""
+        problem, best, rate = self.setting.problem, None, 0.0
+        for more in family:
+            whole = joined(poison, more)
+            if problem.costs[whole.base].sum() > spending_limit(problem.budget):
+                break
+            after = self.labels(whole)
+            gain = self._regrouped(after) - damage
+            if gain > 0 and (own := gain / problem.costs[more.base].sum()) > rate:
+                best, rate = (whole, after), own
+            if gain > 0.01:  # a first gain that is tiny may come well before the chain crosses the gap
+                break
+        return rate, best
+
     def _regrouped(self, labels: Array) -> float:
         return 1 - float(rand_score(self.clean, labels[: len(self.clean)]))
 
-    def _candidates(self, poison: Poison, labels: Array, rng: np.random.Generator) -> list[Iterator[Poison]]:
-        """Families of further rows, each in order of size."""
+    def _candidates(self, poison: Poison, labels: Array, rng: np.random.Generator) -> list[tuple[Any, ...]]:
+        """Families of further rows: each the method that tries it, and its last arguments."""
         setting, problem = self.setting, self.setting.problem
         x = np.vstack([problem.x, problem.points(poison)])
         seen, left = setting.embed(x), problem.count - len(poison)
@@ -163,17 +178,18 @@ class Bridging(Clustering):
                 partner, distance = self.nearest(seen[own], seen[others])
                 i = distance.argmin()
                 gaps[tuple(sorted((own[i], others[partner[i]])))] = distance[i]
-        families = [
-            self._on_line(x[a], x[b], [np.arange(1, n + 1) / (n + 1) for n in lengths])
+        families: list[tuple[Any, ...]] = [
+            (Bridging._on_line, x[a], x[b], [np.arange(1, n + 1) / (n + 1) for n in lengths])
             for a, b in sorted(gaps, key=gaps.__getitem__)[:_TRIED]
         ]
         for own in sorted(clusters, key=len)[-_TRIED:]:
             a = self._furthest(seen, own, own[0])
             b = self._furthest(seen, own, a)
             shares = [np.array([share]) for share in (1.25, 1.5, 2, 4)]
-            families += [self._on_line(x[a], x[b], shares), self._on_line(x[b], x[a], shares)]
+            families += [(Bridging._on_line, x[a], x[b], shares), (Bridging._on_line, x[b], x[a], shares)]
         remote = self._remote(seen, left, rng)
-        return [*families, (remote[:n] for n in lengths), (remote[np.zeros(n, int)] for n in lengths[1:])]
+        apart, together = [remote[:n] for n in lengths], [remote[np.zeros(n, int)] for n in lengths[1:]]
+        return [*families, (Bridging._best, apart), (Bridging._best, together)]
 
     def _remote(self, seen: Array, count: int, rng: np.random.Generator) -> Poison:
         """Allowed rows from a random pool, each as far as possible from the data and from those before it."""
@@ -190,12 +206,16 @@ class Bridging(Clustering):
     def _furthest(self, seen: Array, among: Array, row: int) -> int:
         return int(among[pairwise_distances(seen[[row]], seen[among], metric=self.metric).argmax()])
 
-    def _on_line(self, start: Array, end: Array, shares: list[Array]) -> Iterator[Poison]:
-        """Rows at each set of shares of the way, each made from the nearest of the cheapest bases."""
+    def _on_line(
+        self, poison: Poison, damage: float, start: Array, end: Array, shares: list[Array]
+    ) -> _Offer:
+        """`_best` of the rows at each set of shares of the way, each made from the nearest of the cheapest bases."""
         setting, cheap = self.setting, self.setting.cheapest
-        for share in shares:
-            z = np.clip(setting.along(start, end, share), *setting.problem.box)
-            yield setting.poison(cheap[self.nearest(setting.embed(z), setting.seen[cheap])[0]], z)
+        points = (np.clip(setting.along(start, end, share), *setting.problem.box) for share in shares)
+        family = (
+            setting.poison(cheap[self.nearest(setting.embed(z), setting.seen[cheap])[0]], z) for z in points
+        )
+        return self._best(poison, damage, family)
 
 
 @dataclass(frozen=True)
@@ -215,7 +235,7 @@ class Shift(Clustering):
             "collateral": 1 - float(rand_score(self.clean[rest], labels[rest])),
         }
 
-    def search(self, rng: np.random.Generator) -> Poison:
+    def search(self, rng: np.random.Generator, share: Share) -> Poison:
         setting, problem, ends = self.setting, self.setting.problem, self.victims.copy()
         for cluster in np.unique(self.clean[self.victims]):
             own = self.clean[self.victims] == cluster

@@ -1,13 +1,15 @@
 """Attacks that teach an anomaly detector to pass chosen rows."""
 
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from sklearn.base import is_outlier_detector
 
+from sapper._spread import Share
 from sapper._types import Array
 from sapper.detectors import CentroidDetector
 from sapper.errors import InputError, first_line
@@ -37,6 +39,7 @@ def poison_detector(
     seed: int = 0,
     time_limit: float | None = 30.0,
     curve: int = 4,
+    n_jobs: int | None = -1,
 ) -> PoisonResult:
     """Poison a detector's training rows so that it passes anomalies that are yet to come.
 
@@ -49,14 +52,14 @@ def poison_detector(
         threat: Its action is ``"insert"`` (the default, for 5% of the rows) or ``"modify"``.
         victims: The anomalies to pass. The attack aims at the mean of those that the clean detector flags.
         traffic: For the boiling frog: clean rows that arrive too, spread evenly over the rounds.
-        seed, time_limit, curve: As in `sapper.poison`.
+        seed, time_limit, curve, n_jobs: As in `sapper.poison`.
 
     Returns:
         The damage is the mean share of the way that the victims' `decision_function` has come towards 0. The curve
         also has the share of them that `passed`, and as `collateral` the share of clean rows flagged. For the boiling
         frog on a linear kernel it has the centroid's `displacement` in radii, and without traffic its `bound`.
     """
-    run = Run(PoisonThreat("insert") if threat is None else threat, seed, time_limit, curve)
+    run = Run(PoisonThreat("insert") if threat is None else threat, seed, time_limit, curve, n_jobs)
     run.admit("an anomaly detector", ["insert", "modify"], SETTINGS)
     last, table = dismantle(learner).estimator, Table(X)
     if isinstance(last, type) or not (hasattr(last, "decision_function") and is_outlier_detector(last)):
@@ -77,7 +80,8 @@ def poison_detector(
     victims = victims.take(flagged)
     attack = BoilingFrog(setting, victims, traffic) if online else Chaff(setting, victims)
     return setting.result(
-        *(attack.search, attack.judge, setting.random),
+        attack,
+        setting.random,
         goal="targeted",
         measure="share of the way to passing",
         scored=len(victims),
@@ -165,7 +169,7 @@ class BoilingFrog(Detection):
                 )
         return figures
 
-    def search(self, rng: np.random.Generator) -> Poison:
+    def search(self, rng: np.random.Generator, share: Share) -> Poison:
         setting, problem = self.setting, self.setting.problem
         detector, left = deepcopy(problem.clean.last), spending_limit(problem.budget)
         victims, points = setting.transform(problem.points(self.victims)), []
@@ -244,19 +248,24 @@ class Chaff(Detection):
     def judge(self, poison: Poison) -> dict[str, float]:
         return self.figures(self.setting.refit(poison))
 
-    def search(self, rng: np.random.Generator) -> Poison:
+    def search(self, rng: np.random.Generator, share: Share) -> Poison:
         centre, aim = self.setting.embed(np.array([self.centre, self.aim]))
         directions = [aim - centre]
         if (rest := getattr(self.setting.problem.clean.last, "residual_components_", None)) is not None:
             directions.append(directions[0] @ rest.T @ rest)
         shapes = (True,) if self.setting.run.threat.radius is None else (False, True)
-        found = [
-            self.along(direction, signs, straight=straight)
+        makers = [
+            partial(Chaff.along, direction=direction, signs=signs, straight=straight)
             for direction in directions
             for signs in ((1, -1), (1,))
             for straight in shapes
         ]
-        return max([*found, self._copies(aim)], key=lambda poison: self.judge(poison)["damage"])
+        tried = share([(Chaff._tried, make) for make in [*makers, partial(Chaff._copies, aim=aim)]])
+        return max(tried, key=lambda pair: pair[0])[1]
+
+    def _tried(self, make: Callable[["Chaff"], Poison]) -> tuple[float, Poison]:
+        poison = make(self)
+        return self.judge(poison)["damage"], poison
 
     def _copies(self, aim: Array) -> Poison:
         """The rows nearest to the victims, each made as like one of them as the threat allows."""

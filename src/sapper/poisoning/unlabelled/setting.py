@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from itertools import product
+from typing import Any, Protocol
 
 import numpy as np
 
+from sapper._spread import Share
 from sapper._types import Array
 from sapper.errors import InputError
 from sapper.models.encoder import dense
@@ -15,7 +17,7 @@ from sapper.models.parts import dismantle
 from sapper.poisoning.baseline import DRAWS
 from sapper.poisoning.compile import clean_fit, poison_space, row_prices
 from sapper.poisoning.goal import Goal
-from sapper.poisoning.learner import Learner, Refused
+from sapper.poisoning.learner import Learner, Refused, where_to_fit
 from sapper.poisoning.problem import Poison, PoisonProblem
 from sapper.poisoning.referee import require_sound
 from sapper.poisoning.result import PoisonResult
@@ -30,6 +32,17 @@ SETTINGS = (*FEATURES, "costs", "radius")
 
 def unlabelled(X: Any) -> Rows:
     return Rows(X, np.zeros(X.shape[0]))
+
+
+class Attack(Protocol):
+    """An attack on a table without labels. Its `share` is that of `Run.team`, whose workers hold the attack."""
+
+    @property
+    def setting(self) -> "Setting": ...
+
+    def search(self, rng: np.random.Generator, share: Share) -> Poison: ...
+
+    def judge(self, poison: Poison) -> dict[str, float]: ...
 
 
 @dataclass(frozen=True)
@@ -94,40 +107,35 @@ class Setting:
 
     def refit(self, poison: Poison) -> Any:
         """A copy of the learner, fitted with the poison. Raises `Refused`."""
-        return self.problem.learner.fit(self.problem.poisoned(poison)).model
+        problem = self.problem
+        return (problem.learner.fit(problem.poisoned(poison)) if len(poison) else problem.clean).model
 
     def result(
-        self,
-        search: Callable[[np.random.Generator], Poison],
-        judge: Callable[[Poison], dict[str, float]],
-        draw: Callable[[np.random.Generator], Poison],
-        **fields: Any,
+        self, attack: Attack, draw: Callable[[np.random.Generator], Poison], **fields: Any
     ) -> PoisonResult:
-        """Run a search, check its poison against the threat, and have `judge` measure it beside random draws."""
+        """Run an attack's search, check its poison against the threat, and measure it beside random draws."""
         run, problem, rng = self.run, self.problem, np.random.default_rng(self.run.seed)
-
-        def checked(poison: Poison) -> dict[str, float]:
-            require_sound(problem, poison)
-            return {"rows": len(poison), **judge(poison)}
-
+        sizes = run.sizes(problem.budget if problem.count else 0)
         try:
-            chosen = search(rng) if problem.count else self.nothing
-            run.note_time()
-            draws = [draw(rng) for _ in range(DRAWS if problem.count else 0)]
-            points = run.points(
-                problem.budget,
-                checked,
-                lambda whole, size: whole[problem.affordable(whole.base, size)],
-                chosen,
-                draws,
-            )
+            with run.team(attack, where_to_fit(problem.learner.estimator, problem.train.X)) as share:
+                chosen = attack.search(rng, share) if problem.count else self.nothing
+                run.note_time(reached=run.expired)
+                draws = [draw(rng) for _ in range(DRAWS if problem.count else 0)]
+                cuts = [*product(sizes, [chosen]), *product(sizes[1:], draws)]
+                judged = list(share([(_checked, p[problem.affordable(p.base, size)]) for size, p in cuts]))
         except Refused as why:
             raise InputError(f"learner: it failed in a refit ({why})") from why
+        points = run.points(sizes, judged[: len(sizes)], judged[len(sizes) :])
         rows, n = problem.poisoned(chosen), len(problem.train)
         base = np.full(len(rows), -1)
         base[np.arange(n, len(rows)) if problem.action == "insert" else chosen.base] = chosen.base
         name = dismantle(problem.clean.model).name
         return run.result(points, X=rows.X.copy(), base=base, learner=name, **fields)
+
+
+def _checked(attack: Attack, poison: Poison) -> dict[str, float]:
+    require_sound(attack.setting.problem, poison)
+    return {"rows": len(poison), **attack.judge(poison)}
 
 
 def joined(first: Poison, second: Poison) -> Poison:
