@@ -2,6 +2,8 @@ import errno
 import json
 import os
 import pickle
+import shutil
+from pathlib import Path
 
 import cloudpickle
 import numpy as np
@@ -15,7 +17,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.tree import DecisionTreeClassifier
 
 import sapper
-from sapper.auditing import runner
+from sapper.auditing import checkpoint, runner
 
 X = np.random.default_rng(0).normal(size=(40, 3))
 Y = (X[:, 0] > 0).astype(int)
@@ -163,6 +165,56 @@ def test_damaged_foreign_and_pickled_chunks_are_done_again(tmp_path):
     assert_same(audit(case, checkpoint=own, n_jobs=2), whole)
     assert sorted(Noise.runs) == [0, 8, 16, 24]
     assert not (tmp_path / "unpickled").exists()
+
+
+class Brightness(torch.nn.Module):
+    def forward(self, x):
+        return x.flatten(1).mean(1, keepdim=True) - 0.5
+
+
+LEVELS = np.arange(1, 17) / 40
+#: Audits of two batches, whose first is stored in checkpoint_1, with each row's least cost in closed form.
+STORED = {
+    "table": (
+        {"model": lambda rows: rows[:, 0] > 0.5, "X": LEVELS[:, None], "threat": sapper.Threat("l2")},
+        0.5 - LEVELS,
+    ),
+    "text": (
+        {
+            "model": lambda texts: ["café" in text for text in texts],
+            "X": [f"café tea{k}" for k in range(16)],
+            "threat": sapper.Threat("l0", 1),
+        },
+        np.ones(16),
+    ),
+    "images": (
+        {
+            "model": Brightness(),
+            "X": torch.tensor(LEVELS).float().reshape(16, 1, 1, 1).repeat(1, 1, 2, 2),
+            "threat": sapper.Threat("linf", bounds=(0, 1)),
+        },
+        0.5 - LEVELS,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_a_checkpoint_of_version_1_resumes(name, tmp_path, monkeypatch):
+    """Digests follow the versions of sapper and of libraries, so the stored ones stand in for this audit's."""
+    folder = shutil.copytree(Path(__file__).parent / "checkpoint_1" / name, tmp_path / name)
+    stored, (case, costs), done = json.loads((folder / "checkpoint.json").read_text()), STORED[name], []
+    opened, digest = checkpoint.Checkpoint.opened, checkpoint.digest
+    monkeypatch.setattr(checkpoint, "digest", lambda part: part if isinstance(part, str) else digest(part))
+    monkeypatch.setattr(
+        checkpoint.Checkpoint, "opened", lambda path, _, answers: opened(path, stored["digests"], answers)
+    )
+    result = audit(case, checkpoint=folder, progress=lambda n, _: done.append(n))
+    assert (done[0], done[-1]) == (8, 16)
+    assert set(result.status) == {"evaded"}
+    assert all(result.found_by)
+    np.testing.assert_allclose(result.upper, costs, atol=0.01)
+    before, after = (np.ravel(case["model"](rows)) > 0 for rows in (case["X"], result.adversarial))
+    assert (before != after).all()
 
 
 def test_a_newer_format_is_refused(tmp_path):

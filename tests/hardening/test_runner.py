@@ -121,7 +121,16 @@ def test_frames_with_rare_categories_and_named_labels(tmp_path):
     assert "&lt;i&gt;spam" in page
     stored = json.loads((tmp_path / "result.json").read_text())
     assert (stored["version"], stored["model"], stored["test"]) == (1, "model.skops", result.test.tolist())
-    assert not (tmp_path / "model.ubj").exists()
+    files = {"model.skops", "report.html", "result.json", "before", "after"}
+    assert {path.name for path in tmp_path.iterdir()} == files
+    assert (stored["format"], stored["classes"]) == ("sapper-hardening", ["<i>spam", "ham"])
+    assert stored["validation"] == result.validation.tolist()
+    assert set(stored) >= {  # the keys of version 1
+        *("sapper", "threat", "rows", "training_rows", "validation_rows", "budget", "helped"),
+        *("clean_accuracy", "clean_accuracy_before", "robust_accuracy", "robust_accuracy_before"),
+        *("method", "setting", "verdict", "trials", "notes", "seconds"),
+    }
+    assert stored["threat"] == result.after.threat.to_toml()
     assert list(sapper.AuditResult.load(tmp_path / "after").robust_accuracy()) == stored["robust_accuracy"]
 
 

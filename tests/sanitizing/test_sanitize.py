@@ -173,6 +173,15 @@ def test_the_saved_folder_is_versioned_and_inert(tmp_path):
     result = sapper.sanitize(LogisticRegression(), X, np.array(["<script>", "=1+1"])[y])
     saved = json.loads((result.save(tmp_path) / "result.json").read_text())
     assert (saved["format"], saved["version"]) == ("sapper-sanitizing", 1)
+    assert set(saved) >= {  # the keys of version 1
+        *("sapper", "rows", "kept", "removed", "suspects", "error_before", "error_after", "moved", "verdict"),
+        *("learner", "contamination", "notes", "seed", "seconds"),
+    }
+    assert (saved["model"], saved["classes"]) == ("model.skops", ["<script>", "=1+1"])
+    files = {"kept.csv", "removed.csv", "model.skops", "report.html", "result.json"}
+    assert {path.name for path in tmp_path.iterdir()} == files
+    for name in ("kept.csv", "removed.csv"):
+        assert list(pd.read_csv(tmp_path / name)) == ["row", "label", "sapper_score", "sapper_reason"]
     assert saved["removed_rows"] == np.flatnonzero(~result.inliers).tolist()
     assert f"Removed {saved['removed']} of 200 rows" in repr(result)
     assert "<script>" not in (tmp_path / "report.html").read_text()
