@@ -86,8 +86,8 @@ class Front:
         coded, slope = space.categorical[j], affine.matrix[j, np.arange(len(j))]
         turned = np.where(slope < 0, [[1], [0]], [[0], [1]])
         low, high = np.stack([space.low, space.high])[turned, j] * np.where(slope, slope, 1) + affine.offset
-        low = np.where(coded, self.encoder.by_code.min(axis=0), low)
-        high = np.where(coded, self.encoder.by_code.max(axis=0), high)
+        low = np.where(coded, self.encoder.by_code.min(axis=0).toarray().ravel(), low)
+        high = np.where(coded, self.encoder.by_code.max(axis=0).toarray().ravel(), high)
         price = np.stack([space.price_down, space.price_up])[turned, j]
         free = np.stack([space.falls, space.rises])[turned, j] & (slope != 0)
         free |= coded & space.mutable[j] & (high > low) & (price.min(axis=0) <= spending_limit(budget))

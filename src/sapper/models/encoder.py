@@ -112,12 +112,29 @@ class Encoder:
             raise Unreadable(f"{self.lineage.blame[self.feature == MIXED][0]} mixes features, and {need}")
 
     @cached_property
-    def by_code(self) -> Array:
-        """Row `c`: each encoded column's value when its categorical feature has code `c`."""
+    def by_code(self) -> sparse.csc_array:
+        """Row `c`: each encoded column's value when its categorical feature has code `c`.
+
+        In full, it would have as many cells as the square of a one-hot group's size.
+        """
         counts = self.space.n_categories
         counts = np.where(np.isin(np.arange(len(counts)), self.feature), counts, 0)
         codes = np.minimum(np.arange(max(counts.max(), 1))[:, None], counts - 1)
-        return self(np.where(counts > 0, codes, self.base))
+        points = np.where(counts > 0, codes, self.base)
+        if sparse.issparse(self.sample) and self.numbers is dense:
+            parts = [sparse.coo_array(self.transform(points))]
+        else:
+            parts = [
+                sparse.coo_array(self(points[rows])) for rows in row_blocks(len(points), len(self.feature))
+            ]
+        return sparse.csc_array(sparse.vstack(parts, dtype=np.float64))
+
+    def coded(self, column: int) -> Array:
+        """An encoded column's value for each code of its categorical feature."""
+        table, values = self.by_code, np.zeros(self.by_code.shape[0])
+        stored = slice(*table.indptr[column : column + 2])
+        values[table.indices[stored]] = table.data[stored]
+        return values[: self.space.n_categories[self.feature[column]]]
 
     @cached_property
     def when_missing(self) -> Array:
@@ -146,13 +163,12 @@ class Encoder:
         numeric = np.flatnonzero(~space.categorical[feature])
         slope = (self(np.where(space.categorical, origin, _FAR)[None], wide=True)[0] - offset) / _FAR
         gapped = numeric[space.gaps[feature[numeric]]]
-        code, coded = np.nonzero(np.arange(len(self.by_code))[:, None] < space.n_categories[feature])
+        offsets = sparse.kron(np.ones((self.by_code.shape[0], 1)), sparse.csr_array(offset[None]), "csc")
+        shift = sparse.coo_array(self.by_code - offsets)
+        real = shift.row < space.n_categories[feature[shift.col]]
+        code, coded = shift.row[real], shift.col[real]
         slots = [feature[numeric], space.first_slot[feature[gapped]], space.first_slot[feature[coded]] + code]
-        values = [
-            slope[numeric],
-            (self.when_missing - offset)[gapped],
-            self.by_code[code, coded] - offset[coded],
-        ]
+        values = [slope[numeric], (self.when_missing - offset)[gapped], shift.data[real]]
         places = np.concatenate(slots), np.concatenate([numeric, gapped, coded])
         matrix = sparse.csr_array(
             (np.concatenate(values), places), shape=(len(space.slot_feature), len(feature))

@@ -170,7 +170,7 @@ class _Splits:
         for i in np.flatnonzero(coded | irregular).tolist():
             own = np.arange(self.first_cell[local[i]], self.first_cell[local[i] + 1])
             if coded[i]:
-                left = self.goes_left(i, encoder.by_code[: len(own), self.column[i]])
+                left = self.goes_left(i, encoder.coded(self.column[i]))
             else:
                 low, high = np.sort(edges[:, np.searchsorted(extra, i)])
                 left = np.where(

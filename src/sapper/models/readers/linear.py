@@ -113,7 +113,7 @@ def _categorical(estimator: Any, encoder: Encoder) -> Core:
     space = encoder.space
     weights = np.zeros((len(space.slot_feature), len(estimator.classes_)))
     for k, j in enumerate(encoder.feature):
-        seen = encoder.by_code[: space.n_categories[j], k].astype(np.intp)
+        seen = encoder.coded(k).astype(np.intp)
         weights[space.first_slot[j] + np.arange(len(seen))] += estimator.feature_log_prob_[k][:, seen].T
     epsilon, bias = sum_epsilon(encoder, weights), estimator.class_log_prior_
     errors = {"rounding": epsilon * abs(weights), "bias_error": epsilon * abs(bias)}
