@@ -137,6 +137,19 @@ def test_optimised_bounds_hold_in_their_branches(name, norm, monkeypatch):
         assert (reached <= branches.bound).all()
 
 
+@pytest.mark.parametrize("norm", ["linf", "l2", "l1"])
+def test_a_small_module_is_searched_in_numpy_at_its_own_precision(norm):
+    """The allowances for rounding go by the arrays' precision, and must also cover what torch computed."""
+    x, one = torch.full((1, 3), 0.5), torch.ones(3)
+    graph = read_module(as_module(layers_of(0)).float(), x).changed(torch.Tensor.detach)
+    box = Box.within(x, Moves(norm, one, one, 9 * x, 9 * x), 2.0)
+    dual = Dual(reduce(Enclosure(graph, box), box, torch.eye(3), torch.zeros(3), np.inf))
+    dual.tighten(2)
+    branches = dual.start(np.eye(3, dtype=np.float32), len(dual.lines))
+    found = dual.improve(branches, 3, 0.5)
+    assert {part.dtype for part in (branches.bound, found.change, *dual.low)} == {np.dtype(np.float32)}
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_hull_planes_hold_at_every_corner_and_beat_the_lines(seed, monkeypatch):
     monkeypatch.setattr(Sparse, "suits", lambda _: True)

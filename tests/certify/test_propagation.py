@@ -12,7 +12,7 @@ import sapper
 from sapper.certify import Crown, Intervals, WongKolter
 from sapper.certify.deep import margin_bounds
 from sapper.certify.propagation import SCHEMES, Enclosure
-from sapper.certify.region import Box
+from sapper.certify.region import Box, Differences
 from sapper.models.deep.reader import read_module
 from sapper.problem.projection import Moves, best_step
 
@@ -32,6 +32,23 @@ def inner_values(graph, points):
         inners.append(layer.inner(values))
         values.append(layer.activation.value(inners[-1]))
     return inners
+
+
+@pytest.mark.parametrize("name", NETS)
+def test_differences_get_the_bounds_of_their_weights(name):
+    graph, x = read_module(small_net(name, 0), images(1)).changed(torch.Tensor.detach), images(2).flatten(1)
+    pairs = Differences(torch.tensor([[0, 1, 2], [2, 0, 0]]), torch.tensor([[1, 1, 0], [1, 2, 1]]))
+    weights = torch.eye(3)[pairs.plus] - torch.eye(3)[pairs.minus]
+    for scheme in SCHEMES.values():
+        enclosure = Enclosure(graph, Box.within(x, random_moves("linf", x, 0), 0.03), scheme)
+        torch.testing.assert_close(enclosure.greatest(pairs), enclosure.greatest(weights))
+
+
+def test_an_overflow_in_a_third_output_spoils_a_difference():
+    ends = torch.tensor([[1.0, 2, np.inf], [1, 2, 3]])
+    found = Differences(torch.tensor([[0], [0]]), torch.tensor([[1], [1]])).of(ends, ends)
+    assert found[0].isnan()
+    assert found[1] == -1
 
 
 @pytest.mark.parametrize("norm", RADII)

@@ -14,6 +14,7 @@ from truth import CONSTRAINTS, NORMS, Grid, table
 import sapper
 from sapper.certify import Crown, radial
 from sapper.certify.ball import Ball
+from sapper.certify.region import Differences
 from sapper.problem.problem import compile_problem
 
 DUAL = {"l1": np.inf, "l2": 2, "linf": 1}
@@ -47,9 +48,9 @@ def test_every_linear_bound_holds_throughout_its_ball(name, norm, constraints, s
     cost = space.cost(x, z)
     radius = np.quantile(cost, rng.random(1) ** 2)
     z, cost = z[cost <= radius], cost[cost <= radius]
-    change, sums = space.lift(z) - space.lift(x), rng.normal(size=(1, 3, len(core.bias)))
+    change, sums = space.lift(z) - space.lift(x), Differences(*rng.integers(len(core.bias), size=(2, 1, 3)))
     offset = rng.normal(size=(1, 3)) * 3
-    actuals = [core.scores(z) @ sums[0].T + offset]
+    actuals = [core.scores(z)[:, sums.plus[0]] - core.scores(z)[:, sums.minus[0]] + offset]
     with np.errstate(all="ignore"):
         ball = Ball.around(space, x).take([0], radius)
         relax = radial.relaxation(core) if name.startswith("rbf") else Crown().relaxation(core.graph)

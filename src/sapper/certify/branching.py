@@ -111,8 +111,9 @@ class _Row:
         self.rows, self.space = np.array([row]), batch.problem.space
         self.everything = Ball.around(self.space, batch.x[self.rows])
         routes = [route for route in routes_of(batch, self.rows) if route.valid[0]]
-        self.sums, self.offset = (graph.array(part[0]) for part in margins_of(routes, graph.sizes[-1]))
-        self.routes = graph.array(np.repeat(np.eye(len(routes)), routes[0].plus.shape[1], axis=1))
+        sums, offset = margins_of(routes)
+        self.sums, self.offset = graph.array(sums.weights(graph.sizes[-1])[0]), graph.array(offset[0])
+        self.routes = np.repeat(np.eye(len(routes)), routes[0].plus.shape[1], axis=1)
 
     def run(self, deadline: float) -> None:
         batch, limit, precision = self.batch, self.batch.problem.limit, self.method.precision
@@ -141,7 +142,7 @@ class _Row:
         reduced = reduce(enclosure, box, self.sums, self.offset, deadline)
         if reduced is None:
             return False
-        for changes in self.method.search(reduced, self.routes, deadline):
+        for changes in self.method.search(reduced, reduced.graph.array(self.routes), deadline):
             if changes is None or self._refutes(reduced.graph, changes) or time.perf_counter() > deadline:
                 return False
         self.batch.prove(self.rows, next_cost(self.space, np.array([radius])))

@@ -10,6 +10,7 @@ import numpy as np
 from sapper._types import Array
 from sapper.certify.ball import Ball
 from sapper.certify.propagation import SCHEMES, Enclosure, Scheme, pace
+from sapper.certify.region import Differences
 from sapper.certify.relaxation import Relaxation, prove_by_relaxation
 from sapper.models.graph import Graph, graph_of
 from sapper.models.network import Network
@@ -60,10 +61,10 @@ class Propagation:
 
 
 def _bounds(
-    scheme: Scheme, graph: Graph, ball: Ball, sums: Array, offset: Array, deadline: float, priced: bool
+    scheme: Scheme, graph: Graph, ball: Ball, sums: Differences, offset: Array, deadline: float, priced: bool
 ) -> Iterator[tuple[Array, Array | None]]:
     box = None if isinstance(graph.layers[0].bias, np.ndarray) else ball.box(graph)
-    enclosure, margins = Enclosure(graph, box or ball, scheme, deadline), graph.array(sums)
+    enclosure, margins = Enclosure(graph, box or ball, scheme, deadline), sums.on(graph)
     if scheme.intervals:
         yield on_host(enclosure.by_intervals(margins)) + offset, None
     if not scheme.substitutes:

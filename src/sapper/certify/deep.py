@@ -8,7 +8,7 @@ import torch
 
 from sapper._types import Tensor
 from sapper.certify.propagation import SCHEMES, Enclosure
-from sapper.certify.region import Box
+from sapper.certify.region import Box, Differences
 from sapper.errors import InputError, hint
 from sapper.models.core import Unreadable
 from sapper.models.deep.reader import read_module
@@ -61,5 +61,10 @@ def graph_margin_bounds(graph: Graph, box: Box, y: Tensor, method: str) -> Tenso
     if method not in methods:
         raise InputError(f"method: there is no {method!r}; {hint(method, methods)}")
     scheme = SCHEMES.get(method, replace(SCHEMES["crown"], narrows=False))
-    scores = graph.array(torch.eye(graph.sizes[-1]) if graph.sizes[-1] > 1 else [[0.0], [1.0]])
-    return -Enclosure(graph, box, replace(scheme, rounds=False)).greatest(scores - scores[y][:, None])
+    classes = torch.arange(max(graph.sizes[-1], 2), device=box.lifted.device)
+    own = y.to(classes)[:, None]
+    if graph.sizes[-1] == 1:
+        sums = graph.array(classes - own)[:, :, None]
+    else:
+        sums = Differences(*torch.broadcast_tensors(classes, own))
+    return -Enclosure(graph, box, replace(scheme, rounds=False)).greatest(sums)

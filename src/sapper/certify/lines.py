@@ -7,7 +7,7 @@ from typing import TypeAlias
 from array_api_compat import array_namespace
 
 from sapper._types import Tensor
-from sapper.certify.region import dot, roundings
+from sapper.certify.region import Differences, dot, roundings
 from sapper.models.activations import Activation, positive
 
 #: By activation, the slope of the lower line from the range of the input. Others get the chord's, as above.
@@ -41,6 +41,8 @@ class Lines:
 
     def above(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         """A constant, and weights of the inputs, that bound weighted sums of outputs (rows by sums by units)."""
+        if isinstance(weights, Differences):  # only a last layer gets these, and that is linear
+            return weights.of(self.upper, self.lower), weights
         plus = positive(weights)
         constant = dot(weights, self.lower) + dot(plus, self.upper - self.lower)
         if self.lower_slope is None:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -10,6 +10,9 @@ import numpy as np
 import pandas as pd
 from sklearn.base import is_regressor
 
+from sapper._types import Array, Tensor
+from sapper.certify.propagation import backward
+from sapper.certify.region import Differences
 from sapper.certify.stretch import ORDERS, Stretch, bounded_graph, obstacle, prove_by_slopes
 from sapper.errors import InputError
 from sapper.models.graph import IDENTITY, Dense, Graph, Node
@@ -43,7 +46,7 @@ class Lipschitz:
             work = _work(graph) if order == 2 and (Stretch, order) not in graph.memo else 0
             if batch.seconds_left(batch.open_rows()).sum() > work / _PACE:
                 stretch = Stretch.of(problem, order)
-                prove_by_slopes(batch, stretch, cache(partial(_slope, stretch)))
+                prove_by_slopes(batch, stretch, partial(_slopes, stretch))
 
 
 def _work(graph: Graph) -> float:
@@ -51,18 +54,23 @@ def _work(graph: Graph) -> float:
     return sum(4 * n.size * t.map.fan[0] * min(t.map.fan) for n in graph.layers for t in n.terms)
 
 
-def _slope(stretch: Stretch, a: int, b: int) -> float:
-    graph, units = stretch.graph, np.arange(stretch.graph.sizes[-1])
-    pending, total = {len(graph.layers): graph.array(1.0 * (units == a) - (units == b))[None]}, 0.0
-    dual = {1: np.inf, 2: 2, np.inf: 1}[stretch.order]
-    while pending:
-        weights = pending.pop(k := max(pending))
-        if k and graph.layers[k - 1].activation is IDENTITY and not graph.layers[k - 1].greatest:
-            for term in graph.layers[k - 1].terms:
-                pending[term.source] = pending.get(term.source, 0) + term.map.backward(weights)
-        else:
-            total += float(np.linalg.norm(on_host(weights)[0] * stretch.spreads[k], dual))
-    return total
+def _slopes(stretch: Stretch, pairs: Differences) -> Array:
+    graph, dual = stretch.graph, {1: np.inf, 2: 2, np.inf: 1}[stretch.order]
+    parts, pairs = [], pairs.on(graph)
+
+    def bound(k: int, weights: Tensor) -> None:
+        weights = weights.weights(graph.sizes[k]) if isinstance(weights, Differences) else on_host(weights)
+        parts.append(np.linalg.norm(weights * stretch.spreads[k], dual, axis=1))
+
+    def step(k: int, outer: Tensor) -> Tensor | None:
+        if graph.layers[k].activation is IDENTITY and not graph.layers[k].greatest:
+            return outer
+        bound(k + 1, outer)
+        return None
+
+    if (weights := backward(graph, len(graph.layers), pairs, step)) is not None:
+        bound(0, weights)
+    return np.sum(parts, axis=0)
 
 
 def lipschitz_bounds(model: Any, X: Any, norm: str = "l2") -> pd.DataFrame:

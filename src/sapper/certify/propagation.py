@@ -17,7 +17,7 @@ from array_api_compat import array_namespace, device, is_torch_array
 
 from sapper._types import Array, Tensor
 from sapper.certify.lines import NEAREST, Lines, Slopes, enclose
-from sapper.certify.region import Box, Region, dot, roundings
+from sapper.certify.region import Box, Differences, Region, dot, roundings
 from sapper.models.activations import Activation, sign
 from sapper.models.graph import IDENTITY, RELU, Dense, Graph, Node, Scale
 from sapper.threat.tensors import on_host
@@ -64,7 +64,11 @@ def backward(graph: Graph, top: int, weights: Tensor, step: Callable[[int, Tenso
     for k in range(top - 1, -1, -1):
         if k + 1 in pending and (inner := step(k, pending.pop(k + 1))) is not None:
             for term in graph.layers[k].terms:
-                part = term.map.backward(inner)
+                part = (
+                    inner.through(term.map, graph)
+                    if isinstance(inner, Differences)
+                    else term.map.backward(inner)
+                )
                 pending[term.source] = pending[term.source] + part if term.source in pending else part
     return pending.get(0)
 
@@ -155,8 +159,11 @@ class Enclosure:
         return [layer.lines for layer in self.layers]
 
     def above(self, sums: Tensor) -> tuple[Tensor, Tensor]:
-        """Weighted sums of the outputs (rows by sums by outputs) are at most ``value + slopes @ change``."""
-        xp, count = self.xp, max(cells(self.graph) * 16 // (max(self.graph.sizes) * len(sums)), 1)
+        """Weighted sums of the outputs are at most ``value + slopes @ change``.
+
+        Here and below, `sums` is rows by sums by outputs, or `Differences`.
+        """
+        xp, count = self.xp, max(cells(self.graph) * 16 // (max(self.graph.sizes) * sums.shape[0]), 1)
         pieces = (sums[:, start : start + count] for start in range(0, sums.shape[1], count))
         constants, slopes = zip(*(substitute(self.graph, self.lines, piece) for piece in pieces))
         return dot(sums, self.values[-1]) + xp.concat(constants, axis=1), xp.concat(slopes, axis=1)

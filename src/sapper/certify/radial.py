@@ -11,7 +11,7 @@ from scipy.special import gammainc
 from sapper._types import Array
 from sapper.certify.ball import SAFE, Ball
 from sapper.certify.lines import enclose
-from sapper.certify.region import dot
+from sapper.certify.region import Differences, dot
 from sapper.certify.relaxation import Relaxation, prove_by_relaxation
 from sapper.models.activations import ACTIVATIONS
 from sapper.models.radial import Radial
@@ -82,8 +82,9 @@ class _Expansion:
     """
 
     def __init__(
-        self, core: Radial, stretch: Array, centres: Array, lifted: Array, sums: Array, offset: Array
+        self, core: Radial, stretch: Array, centres: Array, lifted: Array, pairs: Differences, offset: Array
     ) -> None:
+        sums = pairs.weights(len(core.bias))
         self.core, self.stretch, self.centres, self.sums = core, stretch, centres, sums
         self.embedded, self.constant = core.embed(lifted), sums @ core.bias + offset
         self.exponents, self.weights = core.exponents(self.embedded), np.tensordot(sums, core.weights, (2, 1))

@@ -11,8 +11,10 @@ from sapper.certify.propagation import Enclosure, backward, cells, pace
 from sapper.certify.region import Box, roundings
 from sapper.models.activations import positive
 from sapper.models.graph import IDENTITY, RELU, Dense, Graph, Map, Node, Term
+from sapper.threat.tensors import on_host
 
 _MOST_WEIGHTS = 2**25
+_FEW_PRODUCTS = 2**12
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,18 @@ def reduce(enclosure: Enclosure, box: Box, sums: Tensor, offset: Tensor, deadlin
 
     None if it would take too much memory, or cannot be made by the deadline.
     """
-    return _Reduction(enclosure, box).run(sums, offset, deadline)
+    reduced = _Reduction(enclosure, box).run(sums, offset, deadline)
+    return reduced and _quickest(reduced)
+
+
+def _quickest(reduced: Reduced) -> Reduced:
+    """A small network goes to NumPy, whose operations have less overhead. The allowances need its precision kept."""
+    graph = reduced.graph
+    plain = all(isinstance(term.map, Dense) for layer in graph.layers for term in layer.terms)
+    if not plain or graph.products() > _FEW_PRODUCTS:
+        return reduced
+    low, high = ([on_host(end) for end in ends] for ends in (reduced.low, reduced.high))
+    return Reduced(graph.changed(on_host), reduced.box.changed(on_host), low, high)
 
 
 class _Reduction:

@@ -6,11 +6,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol, Self
 
-from array_api_compat import array_namespace
+import numpy as np
+from array_api_compat import array_namespace, device
 
-from sapper._types import Tensor
+from sapper._types import Array, Tensor
 from sapper.models.activations import detached, positive, sign
+from sapper.models.graph import Dense, Graph, Map
 from sapper.problem.projection import Moves, best_step
+from sapper.threat.tensors import on_host
 
 
 class Region(Protocol):
@@ -109,8 +112,52 @@ class Box:
         return xp.sum(slopes * peak, axis=-1) * (1 + roundings(slopes, count)), peak
 
 
+@dataclass(frozen=True)
+class Differences:
+    """Sums that each take one output less another, given by position as rows by sums.
+
+    As weights they would be rows by sums by outputs, which grows with the square of the number of classes.
+    """
+
+    plus: Tensor
+    minus: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.plus.shape)
+
+    def __getitem__(self, which: Any) -> "Differences":
+        return Differences(self.plus[which], self.minus[which])
+
+    def on(self, graph: Graph) -> "Differences":
+        """In the graph's own library and on its device."""
+        where = device(graph.layers[0].bias)
+        return Differences(*(graph.xp.asarray(end, device=where) for end in (self.plus, self.minus)))
+
+    def of(self, highs: Tensor, lows: Tensor) -> Tensor:
+        """Their greatest values, for outputs within these ends. An overflow in any output spoils its whole row."""
+        xp = array_namespace(highs)
+        found = xp.take_along_axis(highs, self.plus, axis=1) - xp.take_along_axis(lows, self.minus, axis=1)
+        return found * (self.plus != self.minus) + xp.sum(0 * highs + 0 * lows, axis=1, keepdims=True)
+
+    def through(self, linear: Map, graph: Graph) -> Tensor:
+        """Their weights of the inputs of a map that ends in the graph's outputs."""
+        if isinstance(linear, Dense):
+            by_output = linear.weights.T
+        else:
+            by_output = linear.backward(graph.array(graph.xp.eye(graph.sizes[-1])))
+        return by_output[self.plus] - by_output[self.minus]
+
+    def weights(self, n_outputs: int) -> Array:
+        """In full, on the host."""
+        plus, minus = (on_host(end)[..., None] == np.arange(n_outputs) for end in (self.plus, self.minus))
+        return 1.0 * plus - minus
+
+
 def dot(weights: Tensor, amounts: Tensor) -> Tensor:
     """Rows by functions, whether or not the rows share their functions."""
+    if isinstance(weights, Differences):
+        return weights.of(amounts, amounts)
     return amounts @ weights.T if weights.ndim == 2 else (amounts[:, None] @ weights.mT)[:, 0]
 
 

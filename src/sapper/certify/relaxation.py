@@ -8,6 +8,7 @@ import numpy as np
 
 from sapper._types import Array
 from sapper.certify.ball import SAFE, Ball
+from sapper.certify.region import Differences
 from sapper.problem.batch import Batch
 from sapper.problem.goal import Route, WrongClass
 from sapper.threat.space import EPS64, Space
@@ -17,8 +18,8 @@ from sapper.threat.table import row_blocks
 #: that on the ball the user's own model keeps a margin, or a positive multiple of it, at most
 #: ``value + slopes @ change``. Slopes of None are all 0.
 Bounds: TypeAlias = Callable[[Array, Ball, float], list[tuple[Array, Array | None]]]
-#: Prepares `Bounds`, given lifted rows and their margins, as ``sums @ scores + offset`` for each row.
-Relaxation: TypeAlias = Callable[[Array, Array, Array], Bounds]
+#: Prepares `Bounds`, given lifted rows and their margins, as differences of scores and an offset for each row.
+Relaxation: TypeAlias = Callable[[Array, Differences, Array], Bounds]
 
 _ROUNDS = 12
 _NARROW = 1.03  # the search ends when the best radius is known to this factor
@@ -36,12 +37,11 @@ def prove_by_relaxation(batch: Batch, relax: Relaxation, cells: int, *, searches
     if not rows.size:
         return
     routes = routes_of(batch, rows)
-    for block in row_blocks(len(rows), cells * len(routes) * routes[0].plus.shape[1]):
+    (sums, offset), valid = margins_of(routes), np.column_stack([route.valid for route in routes])
+    for block in row_blocks(len(rows), cells * sums.shape[1]):
         part, deadline = rows[block], started + seconds.sum() * block.stop / len(rows)
         with np.errstate(all="ignore"):  # an overflow ends in NaN or infinity, which proves nothing
-            search = _Search(
-                batch, part, [route.take(np.arange(len(rows))[block]) for route in routes], relax
-            )
+            search = _Search(batch, part, valid[block], relax, sums[block], offset[block])
             batch.prove(part, search.run(deadline, _ROUNDS if searches else 1))
 
 
@@ -60,14 +60,12 @@ def routes_of(batch: Batch, rows: Array) -> list[Route]:
     ]
 
 
-def margins_of(routes: list[Route], n_scores: int) -> tuple[Array, Array]:
-    """The margins of all routes as ``sums @ scores + offset``, rounded up: rows by margins, and by scores."""
+def margins_of(routes: list[Route]) -> tuple[Differences, Array]:
+    """The margins of all routes, as rows by margins: differences of scores, and offsets that are rounded up."""
     plus, minus, offset = (
         np.hstack([getattr(r, name) for r in routes]) for name in ("plus", "minus", "offset")
     )
-    scores = np.arange(n_scores)
-    sums = 1.0 * (plus[..., None] == scores) - (minus[..., None] == scores)
-    return sums, offset + 4 * EPS64 * np.abs(offset)
+    return Differences(plus, minus), offset + 4 * EPS64 * np.abs(offset)
 
 
 class _Search:
@@ -76,14 +74,14 @@ class _Search:
     A wider ball has looser bounds, so `c` falls as `r` grows, and the best radius lies between the two.
     """
 
-    def __init__(self, batch: Batch, rows: Array, routes: list[Route], relax: Relaxation) -> None:
+    def __init__(
+        self, batch: Batch, rows: Array, valid: Array, relax: Relaxation, sums: Differences, offset: Array
+    ) -> None:
         problem = batch.problem
-        assert problem.core is not None
         self.limit = problem.limit
         self.everything = Ball.around(problem.space, batch.x[rows])
         self.lower, self.upper = batch.lower[rows], batch.upper[rows]
-        self.bounds = relax(self.everything.lifted, *margins_of(routes, len(problem.core.bias)))
-        self.valid = np.column_stack([route.valid for route in routes])
+        self.bounds, self.valid = relax(self.everything.lifted, sums, offset), valid
 
     def run(self, deadline: float, rounds: int) -> Array:
         low, high = self.lower.copy(), self.upper.copy()

@@ -73,7 +73,9 @@ class Semidefinite:
                 graph.memo[self, a, b] = bilinear_bound(stretch.spreads[0][:, None] * matrix, self.steps) / 2
             return float(graph.memo.get((self, a, b), math.inf))
 
-        prove_by_slopes(batch, stretch, slope)
+        prove_by_slopes(
+            batch, stretch, lambda pairs: np.array([*map(slope, pairs.plus.tolist(), pairs.minus.tolist())])
+        )
 
 
 def _hidden(graph: Graph) -> list[int]:

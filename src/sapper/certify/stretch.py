@@ -1,16 +1,20 @@
 """How far a network's values can move for each unit of cost, and the proofs that follow from that alone."""
 
 import math
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 
 from sapper._types import Array
 from sapper.certify.operator_norms import absolute_norm, operator_norm
-from sapper.models.graph import Graph, Node, Scale, Term, graph_of
+from sapper.certify.region import Differences
+from sapper.models.graph import IDENTITY, Graph, Node, Scale, Term, graph_of
 from sapper.problem.batch import Batch
+from sapper.problem.goal import Route
 from sapper.problem.problem import Problem
 from sapper.threat.space import EPS32, EPS64, Space
 from sapper.threat.table import row_blocks
@@ -176,19 +180,31 @@ class Stretch:
 
 
 @np.errstate(all="ignore")  # an overflow ends in NaN, which proves nothing
-def prove_by_slopes(batch: Batch, stretch: Stretch, slope: Callable[[int, int], float]) -> None:
-    """Prove costs from ``slope(a, b)``: the most that a cost of 1 moves the graph's output `a` less its output `b`."""
-    problem, space, rows = batch.problem, batch.problem.space, batch.open_rows()
+def prove_by_slopes(batch: Batch, stretch: Stretch, slopes: Callable[[Differences], Array]) -> None:
+    """Prove costs from `slopes`, which gives the most that a cost of 1 moves differences of the graph's outputs."""
+    problem, space, rows, sizes = batch.problem, batch.problem.space, batch.open_rows(), stretch.graph.sizes
     assert problem.core is not None
     length = 2 ** (1 - 1 / stretch.order)  # of a difference of two outputs, in the dual norm
-    for part in (rows[block] for block in row_blocks(len(rows), sum(stretch.graph.sizes))):
-        lifted = space.lift(batch.x[part])
-        scores, error, bound = stretch.at(lifted, step_blur(space, lifted))
-        for route in problem.goal.routes(problem.core.rule, batch.truth[part]):
-            ends = np.sort(np.stack([route.plus, route.minus], axis=-1), axis=-1)
-            pairs, which = np.unique(ends.reshape(-1, 2), axis=0, return_inverse=True)
-            slopes = np.array([slope(a, b) for a, b in pairs.tolist()])[which.reshape(route.plus.shape)]
-            gaps = -route.margins(scores) - length * error[:, None] - route.error(2 * EPS64 * np.abs(scores))
-            cost = np.fmax(gaps / (slopes + length * stretch.creep), 0).max(axis=1)
-            bound = np.minimum(bound, np.where(route.valid, cost, np.inf))
+    deadline = time.perf_counter() + batch.seconds_left(rows).sum()
+    for part in (rows[block] for block in row_blocks(len(rows), sizes[-1])):
+        points = (space.lift(batch.x[part[block]]) for block in row_blocks(len(part), sum(sizes)))
+        scores, error, bound = map(np.concatenate, zip(*(stretch.at(z, step_blur(space, z)) for z in points)))
+        if routes := problem.goal.routes(problem.core.rule, batch.truth[part]):
+            every = Route(*map(np.column_stack, zip(*(vars(route).values() for route in routes))))
+            gaps = -every.margins(scores) - length * error[:, None] - every.error(2 * EPS64 * np.abs(scores))
+            steepest = _by_pair(stretch.graph, every, slopes, deadline) + length * stretch.creep
+            cost = np.fmax(gaps / steepest, 0).reshape(*every.valid.shape, -1).max(axis=2)
+            bound = np.minimum(bound, np.where(every.valid, cost, np.inf).min(axis=1))
         batch.prove(part, bound / _SAFE)
+
+
+def _by_pair(graph: Graph, route: Route, slopes: Callable[[Differences], Array], deadline: float) -> Array:
+    """The slope of each margin, found once for each pair of outputs; infinite for those that time runs out on."""
+    count, (low, high) = graph.sizes[-1], np.sort([route.plus, route.minus], axis=0)
+    pairs, which = np.unique(low * count + high, return_inverse=True)
+    tail = takewhile(lambda layer: layer.activation is IDENTITY, reversed(graph.layers))
+    found, width = np.full(len(pairs), np.inf), max(graph.sizes[t.source] for n in tail for t in n.terms)
+    for block in row_blocks(len(pairs), width):
+        if time.perf_counter() < deadline:
+            found[block] = slopes(Differences(*np.divmod(pairs[block], count)))
+    return found[which.reshape(low.shape)]

@@ -129,33 +129,36 @@ class WrongClass(Goal):
     def routes(self, rule: Rule, truth: Array, *, sure: bool = False) -> list[Route]:
         present, truth = np.unique(truth, return_inverse=True)
         by_class = [self._ways(rule, own, sure) for own in present.tolist()]
-        width = max((len(way) for ways in by_class for way in ways), default=0)
+        count, width = np.max([(0, 0), *(ways.shape[:2] for ways in by_class if len(ways))], axis=0)
+        table = np.zeros((count, 3, len(present), width), dtype=np.intp)
+        for k, ways in enumerate(by_class):
+            if len(ways):  # a margin is repeated where a class needs fewer than another
+                table[: len(ways), :, k] = ways[:, np.arange(width) % ways.shape[1]].swapaxes(1, 2)
+        counts = np.array([len(ways) for ways in by_class])[truth]
         lead, routes = self.enough if sure and self.enough < math.inf else self.needed, []
-        for r in range(max(map(len, by_class), default=0)):
-            # A margin is repeated where a class needs fewer than another.
-            table = np.array(
-                [np.resize(ways[r] if r < len(ways) else [(0, 0, 0)], (width, 3)) for ways in by_class]
-            )
-            plus, minus, strict = np.moveaxis(table[truth], -1, 0)
-            valid = np.array([r < len(ways) for ways in by_class])[truth]
+        for r, (plus, minus, strict) in enumerate(way[:, truth] for way in table):
             routes.append(
-                Route(plus, minus, np.full(plus.shape, 0.0 - lead), (strict > 0) & (lead == 0), valid)
+                Route(plus, minus, np.full(plus.shape, 0.0 - lead), (strict > 0) & (lead == 0), r < counts)
             )
-        return [route for route in routes if route.valid.any()]
+        return routes
 
-    def _ways(self, rule: Rule, own: int, sure: bool) -> list[list[tuple[int, int, int]]]:
+    def _ways(self, rule: Rule, own: int, sure: bool) -> Array:
+        """For one true class: ways by margins by `plus`, `minus` and `strict`."""
         wanted = self.wanted(rule.n_classes, np.array([own]))[0]
-        winners, losers = np.flatnonzero(wanted).tolist(), np.flatnonzero(~wanted).tolist()
+        winners, losers = np.flatnonzero(wanted), np.flatnonzero(~wanted)
         if rule.kind == "argmax":
-            return [[(a, b, (a < b) == rule.last_wins) for b in losers] for a in winners]
+            plus, minus = np.broadcast_arrays(winners[:, None], losers)
+            return np.stack([plus, minus, (plus < minus) == rule.last_wins], axis=-1)
         duel = {(a, b): k + 1 for k, (a, b) in enumerate(rule.pairs.tolist())}
 
         def beats(a: int, b: int) -> tuple[int, int, int]:
             return (duel[a, b], 0, True) if a < b else (0, duel[b, a], False)
 
         if sure:  # a class that wins all its duels wins the vote
-            return [[beats(a, b) for b in range(rule.n_classes) if b != a] for a in winners]
-        return [[beats(a, own)] for a in range(rule.n_classes) if a != own]
+            return np.array(
+                [[beats(a, b) for b in range(rule.n_classes) if b != a] for a in winners.tolist()]
+            )
+        return np.array([[beats(a, own)] for a in range(rule.n_classes) if a != own])
 
 
 @dataclass(frozen=True)
