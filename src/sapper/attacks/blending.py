@@ -52,6 +52,7 @@ class Blending:
         counts = np.bincount(np.concatenate(samples), minlength=256)
         self._byte_shares, self._ranked = counts / counts.sum(), np.argsort(-counts, kind="stable")
         self._cached_encode = lru_cache(maxsize=128)(self.encode)
+        self._cached_padding = lru_cache(maxsize=128)(self.padding)
 
     def threat(self, **settings: Any) -> Threat:
         """A threat whose mutations are `substitute` and `pad`, and whose check is that the packet decodes."""
@@ -68,7 +69,7 @@ class Blending:
 
     def pad(self, packet: bytes, rng: np.random.Generator | None = None) -> bytes:
         """The mutation that adds one block of padding. It leaves a payload that is not yet encoded as it is."""
-        return packet if _parsed(packet) is None else packet + self.padding(packet, self.block)
+        return packet if _parsed(packet) is None else packet + self._cached_padding(bytes(packet), self.block)
 
     def encode(self, payload: bytes) -> bytes:
         """The packet without padding."""

@@ -2,6 +2,7 @@
 
 import math
 import time
+from bisect import bisect_left
 from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -154,7 +155,7 @@ class _Lineage:
         before, parents, record, stale = self.best, [self.origin], -math.inf, 0
         if not before.trace:
             yield from self._score(self._borrow())
-        singles = [(self._step(m),) for m in range(len(self.domain.prices))]
+        singles = [(step,) for step in self._steps(list(range(len(self.domain.prices))))]
         children = self._replay([*singles, *_without(before.trace, 1)[: self.settings.population]])
         while self.best is before and stale <= self.settings.patience:
             yield from self._score(children)
@@ -201,13 +202,11 @@ class _Lineage:
         rng, n_mutations = self.rng, len(self.domain.prices)
         parent = self.origin if rng.random() < 0.15 else parents[rng.integers(len(parents))]
         count = min(rng.geometric(1 / (1.5 + stale / 2)), self.settings.longest)
-        kinds = rng.integers(n_mutations, size=1 if rng.random() < 0.5 else count)
+        kinds = (n_mutations * rng.random(1 if rng.random() < 0.5 else count)).astype(int).tolist()
         trace = list(parent.trace)
         if trace and rng.random() < 0.2:
             del trace[rng.integers(len(trace))]
-        trace += [self._step(m) for m in np.resize(kinds, count).tolist()]
-        while not self._affordable(trace):
-            del trace[rng.integers(len(trace))]
+        trace = self._thinned(trace + self._steps(kinds * (count // len(kinds))))
         kept = len(parent.trace)
         if tuple(trace[:kept]) == parent.trace:
             return self.domain.apply(parent, trace[kept:])
@@ -228,8 +227,19 @@ class _Lineage:
     def _affordable(self, trace: Trace | list[Step]) -> bool:
         return len(trace) <= self.settings.longest and self.domain.price(trace) <= self.cap
 
-    def _step(self, mutation: int) -> Step:
-        return Step(mutation, int(self.rng.integers(2**63)))
+    def _thinned(self, trace: list[Step]) -> list[Step]:
+        """A trace with steps taken out at random until it is affordable."""
+        if self._affordable(trace):
+            return trace
+        order = self.rng.permutation(len(trace)).tolist()
+        most = bisect_left(
+            range(1, len(trace)), True, key=lambda n: not self._affordable([trace[k] for k in order[:n]])
+        )
+        return [trace[k] for k in sorted(order[:most])]
+
+    def _steps(self, mutations: list[int]) -> list[Step]:
+        seeds = self.rng.bit_generator.random_raw(len(mutations)) >> 1
+        return list(map(Step, mutations, seeds.tolist()))
 
 
 def _without(trace: Trace, size: int) -> list[Trace]:
