@@ -4,6 +4,7 @@ import math
 import os
 from dataclasses import dataclass
 from importlib import import_module
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -84,14 +85,18 @@ class _Input:
     def whole(self) -> bool:
         return self.dtype.kind in "iub"
 
-    def tensor(self, cells: pd.DataFrame) -> Array:
+    def tensor(self, cells: pd.DataFrame | Array) -> Array:
         if self.dtype == object:
-            values = cells.astype(object).fillna("").map(str).to_numpy(dtype=object)
+            values = pd.DataFrame(cells).astype(object).fillna("").map(str).to_numpy(dtype=object)
         else:
-            values = cells.to_numpy(dtype=self.dtype)
-            if self.whole and (values != cells.to_numpy()).any():
+            values = (
+                cells.to_numpy(dtype=self.dtype)
+                if isinstance(cells, pd.DataFrame)
+                else cells.astype(self.dtype)
+            )
+            if self.whole and (values != np.asarray(cells)).any():
                 raise ValueError(f"the input {self.name!r} takes {self.dtype} values only")
-        return values.reshape(len(cells), *self.shape)
+        return np.ascontiguousarray(values).reshape(len(cells), *self.shape)
 
 
 class OnnxModel:
@@ -117,11 +122,18 @@ class OnnxModel:
         return self.run(self.output, rows)
 
     def run(self, output: str, rows: Any) -> Array:
-        frame = pd.DataFrame(rows.toarray() if sparse.issparse(rows) else rows, copy=False)
-        ends = np.cumsum([i.width or frame.shape[1] for i in self.inputs])
-        tensors = {i.name: i.tensor(frame.iloc[:, a:b]) for i, a, b in zip(self.inputs, [0, *ends], ends)}
-        count = len(frame)
+        rows = rows.toarray() if sparse.issparse(rows) else rows
+        if not (isinstance(rows, np.ndarray) and rows.ndim == 2):  # pandas takes longer than a small model
+            rows = pd.DataFrame(rows, copy=False)
+        cells, ends = (
+            getattr(rows, "iloc", rows),
+            list(accumulate(i.width or rows.shape[1] for i in self.inputs)),
+        )
+        tensors = {i.name: i.tensor(cells[:, a:b]) for i, a, b in zip(self.inputs, [0, *ends], ends)}
+        count = len(rows)
         size = next((i.batch for i in self.inputs if i.batch), count)
+        if size == count:
+            return self._answer(output, tensors).reshape(count, -1)
         # A model with a fixed batch size gets its last batch filled up with the last row.
         batches = np.minimum(np.arange(-(-count // size) * size), count - 1).reshape(-1, size)
         answers = [self._answer(output, {name: t[own] for name, t in tensors.items()}) for own in batches]

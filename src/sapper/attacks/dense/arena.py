@@ -20,6 +20,8 @@ from sapper.threat.table import row_blocks
 
 #: The next multiples of a change to try, when the model's rounding or the threat's steps undo an evasion.
 _FURTHER = (1.0001, 1.003, 1.03, 1.3, 2.0)
+#: What an arena works out once, and is the same for all rows.
+_BY_FEATURE = ("span", "reach", "_step")
 
 
 class Slope(NamedTuple):
@@ -134,7 +136,9 @@ class Arena:
         """The rows at these positions, which are on the host."""
         places = self.core.place(which)
         parts = {"x": self.x[places], "moves": self.moves.take(places), "contest": self.contest.take(places)}
-        return replace(self, rows=self.rows[which], **parts)
+        taken = replace(self, rows=self.rows[which], **parts)
+        vars(taken).update({name: vars(self)[name] for name in _BY_FEATURE if name in vars(self)})
+        return taken
 
     def aimed(self, target: Array) -> Self:
         """The same rows, each pursuing one class."""

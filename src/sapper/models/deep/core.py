@@ -99,7 +99,10 @@ class Deep(Smooth):
         def gradient(direction: Tensor) -> Tensor:
             if not scores.requires_grad:
                 return torch.zeros_like(lifted)
-            found = torch.autograd.grad(scores, point, direction, retain_graph=True, materialize_grads=True)
+            # Given `direction` as its own argument, autograd would import SymPy, which takes 0.3 s.
+            with torch.inference_mode(False), torch.enable_grad():
+                total = (scores * (direction.clone() if direction.is_inference() else direction)).sum()
+            found = torch.autograd.grad(total, point, retain_graph=True, materialize_grads=True)
             return found[0].nan_to_num(0.0, 0.0, 0.0)
 
         return scores.detach(), gradient
