@@ -121,3 +121,12 @@ def test_text_is_read_as_utf8():
 def test_bad_input_is_named(detector, rows, message):
     with pytest.raises(InputError, match=message):
         detector.fit(rows)
+
+
+def test_pca_of_few_rows_has_the_axes_of_their_covariance():
+    X, others = np.split(np.random.default_rng(0).normal(size=(12, 20)), [7])
+    detector = PCADetector(3).fit(X)
+    variances, axes = np.linalg.eigh(np.cov(X, rowvar=False))
+    np.testing.assert_allclose(detector.variances_, variances[::-1], atol=1e-12)
+    residual = (others - X.mean(axis=0)) @ axes[:, :-3]
+    np.testing.assert_allclose(detector.squared_distance(others), (residual**2).sum(axis=1))

@@ -38,12 +38,12 @@ class PCADetector(DistanceDetector):
         """Learn the subspace and the radius from normal rows."""
         X = validate_data(self, X, dtype=np.float64, ensure_min_samples=2)
         self.mean_ = X.mean(axis=0)
-        variances, directions = np.linalg.eigh(np.atleast_2d(np.cov(X, rowvar=False)))
+        variances, directions = _principal_axes(X)
         # Data that lie in a subspace still leave a residual of rounding errors, which must not raise alarms.
-        noise = EPS64 * variances[-1] + (8 * EPS64 * np.abs(X).max()) ** 2 + np.finfo(float).tiny
-        self.variances_ = np.maximum(variances[::-1], noise)
+        noise = EPS64 * variances[0] + (8 * EPS64 * np.abs(X).max()) ** 2 + np.finfo(float).tiny
+        self.variances_ = np.maximum(variances, noise)
         kept = self._count_components()
-        self.components_, self.residual_components_ = np.split(directions.T[::-1].copy(), [kept])
+        self.components_, self.residual_components_ = np.split(directions, [kept])
         self._set_radius(lambda: q_statistic(self.variances_[kept:], self.false_alarm_rate))
         return self
 
@@ -61,6 +61,15 @@ class PCADetector(DistanceDetector):
         self._require("n_components", expected, lambda share: 0 < share < 1)
         explained = np.cumsum(self.variances_) / self.variances_.sum()
         return min(int(np.searchsorted(explained, self.n_components)) + 1, most)
+
+
+def _principal_axes(X: Array) -> tuple[Array, Array]:
+    """The variances, greatest first, and a whole orthonormal basis of their directions, as rows."""
+    if len(X) < X.shape[1]:  # the covariance's eigenvectors would take time cubic in the columns
+        _, lengths, directions = np.linalg.svd(X - X.mean(axis=0))
+        return np.pad(lengths**2 / (len(X) - 1), (0, X.shape[1] - len(X))), directions
+    variances, directions = np.linalg.eigh(np.atleast_2d(np.cov(X, rowvar=False)))
+    return variances[::-1], directions.T[::-1].copy()
 
 
 def q_statistic(variances: Array, false_alarm_rate: float) -> float:

@@ -109,9 +109,10 @@ def steer_forecast(
     root = _root(importance, horizon)
     design = np.vstack([root @ model.unrolled(horizon)[0], np.sqrt(penalty) * np.eye(model.order)])
     miss = (spread(wanted, "target", (len(x), horizon)) - model.forecast(x, horizon)) @ root.T
-    aim = np.pad(miss, ((0, 0), (0, model.order)))  # the loss is now |design @ change - aim|**2
     if threat is None:
-        return (x + np.linalg.lstsq(design, aim.T)[0].T).reshape(given.shape)
+        inverse = np.linalg.lstsq(design, np.eye(len(design), horizon))[0]
+        return (x + miss @ inverse.T).reshape(given.shape)
+    aim = np.pad(miss, ((0, 0), (0, model.order)))  # the loss is now |design @ change - aim|**2
     space = _convex_space(threat, x)
     change = _descend(space, x, design, aim, np.inf if threat.budget is None else threat.budget)
     return space.snap(x, x + change, "in").reshape(given.shape)

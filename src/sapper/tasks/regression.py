@@ -24,4 +24,5 @@ def steer_regression(
     if len(slopes) != rows.shape[1]:
         raise InputError(f"coefficients: expected one for each of {rows.shape[1]} columns, got {len(slopes)}")
     miss = rows @ slopes + finite(intercept, "intercept", 0) - spread(target, "target", (len(rows),))
-    return rows - np.outer(miss, slopes) / (penalty + slopes @ slopes or 1.0)
+    rows -= np.outer(miss / (penalty + slopes @ slopes or 1.0), slopes)
+    return rows

@@ -67,7 +67,8 @@ class Relations:
             return bool(least > error if inequality.strict else least >= -error)
 
         while found := [clause for clause in waiting if not any(map(safe, clause))]:
-            live, waiting = live + found, [c for c in waiting if not any(c is other for other in found)]
+            taken = set(map(id, found))
+            live, waiting = live + found, [clause for clause in waiting if id(clause) not in taken]
             for inequality in (inequality for clause in found for inequality in clause):
                 form.useful[(inequality.weights > 0).astype(int), inequality.features] = True
         for _ in range(min(len(live), 8) if form.endless.any() else 0):
