@@ -11,11 +11,11 @@ import ctypes
 import gc
 import os
 import re
+import resource
 import signal
 import subprocess
 import sys
 import tempfile
-import time
 import traceback
 import warnings
 from multiprocessing import get_context
@@ -38,6 +38,11 @@ def megabytes(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
+def cpu_seconds(who=resource.RUSAGE_SELF):
+    """Unlike `time.process_time`, this keeps its resolution while the cap's timer runs."""
+    return sum(resource.getrusage(who)[:2])
+
+
 def measure(case, factor, cap, pipe):
     """Send the call's CPU seconds, and the megabytes that it added at its peak. The cap ends the process."""
     with quietly():
@@ -45,9 +50,9 @@ def measure(case, factor, cap, pipe):
         ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse freed memory, unseen
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         signal.setitimer(signal.ITIMER_PROF, cap)
-        before, started = megabytes("VmRSS"), time.process_time()
+        before, started = megabytes("VmRSS"), cpu_seconds()
         call()
-    pipe.send((time.process_time() - started, megabytes("VmHWM") - before))
+    pipe.send((cpu_seconds() - started, megabytes("VmHWM") - before))
 
 
 def cells(case, cap):
@@ -76,10 +81,9 @@ def cells(case, cap):
 
 def start_up(argument):
     """The CPU seconds of a command in a fresh interpreter."""
-    before = os.times()
+    before = cpu_seconds(resource.RUSAGE_CHILDREN)
     subprocess.run([sys.executable, "-m", "sapper", argument], check=True, capture_output=True)
-    after = os.times()
-    return after.children_user + after.children_system - before.children_user - before.children_system
+    return cpu_seconds(resource.RUSAGE_CHILDREN) - before
 
 
 def main():

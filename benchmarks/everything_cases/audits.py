@@ -38,7 +38,6 @@ from sapper import Threat
 LINEAR, FRAME, SPARSE = table(LOGISTIC), table(LOGISTIC, "frame"), table(LOGISTIC, "sparse")
 COUNTS = table(make_pipeline(CountVectorizer(), MultinomialNB()), "text")
 TF_IDF = table(make_pipeline(TfidfVectorizer(), LOGISTIC), "text")
-ENCODED = table(make_pipeline(OneHotEncoder(handle_unknown="ignore"), LOGISTIC), "categories")
 BOOSTER = table(
     lambda size: XGBClassifier(n_estimators=size.trees, max_depth=4, learning_rate=3 / size.trees)
 )
@@ -47,6 +46,10 @@ PERCEPTRON = table(lambda size: clone(MLP).set_params(hidden_layer_sizes=(size.u
 L1, EDITS = Threat("l1", bounds=(0, 1)), Threat("l0")
 LABELS, SCORES = (LEAST.replace(access=access, queries=300) for access in ("labels", "scores"))
 APPEND = Threat("l0", mutations=[lambda items, rng: [*items, int(rng.integers(9))]])
+
+
+def one_hot(learner):
+    return table(make_pipeline(OneHotEncoder(handle_unknown="ignore"), learner), "categories")
 
 
 def lists(size):
@@ -85,7 +88,7 @@ BY_ROWS = [
     Case("`audit`, logistic", audit(LINEAR, LEAST), rows=2000),
     Case("Logistic, frame", audit(FRAME, BALL), rows=2000),
     Case("Logistic, sparse", audit(SPARSE, L1), rows=2000),
-    Case("Logistic, one-hot", audit(ENCODED, EDITS), rows=200, categories=4),
+    Case("Logistic, one-hot", audit(one_hot(LOGISTIC), EDITS), rows=200, categories=4),
     Case("Logistic, a relation", audit(table(LOGISTIC, "related"), related), rows=3),
     Case("Logistic, a checkpoint", checkpointed, rows=1000),
     Case("Ridge", audit(table(RIDGE, "regression"), Threat("l2", deviation=0.1)), rows=2000),
@@ -121,26 +124,33 @@ BY_SHAPE = [
     Case("Logistic", audit(LINEAR, LEAST), columns=50, rows=200),
     Case("Logistic, frame", audit(FRAME, BALL), columns=20, rows=200),
     Case("Logistic, sparse", audit(SPARSE, L1), columns=200, rows=100),
-    Case("Logistic, one-hot", audit(ENCODED, EDITS), columns=3, categories=4, rows=50),
-    Case("Logistic, one-hot", audit(ENCODED, EDITS), categories=10, rows=50, training=5000),
+    Case("Logistic, one-hot", audit(one_hot(LOGISTIC), EDITS), columns=3, categories=4, rows=50),
+    Case("Logistic, one-hot", audit(one_hot(LOGISTIC), EDITS), categories=10, rows=50, training=5000),
     Case("Logistic", audit(LINEAR, LEAST), classes=3, rows=100, training=1000),
-    Case("Logistic", audit(table(LOGISTIC, "related"), related), relations=2, columns=200, rows=10),
-    Case("Forest", audit(table(FOREST), LEAST), columns=20, rows=100),
+    Case("Logistic", audit(table(LOGISTIC, "related"), related), relations=3, rows=10),
+    Case("Forest", audit(table(FOREST), LEAST), columns=50, rows=200),
     Case("Forest", audit(table(FOREST), BALL), classes=3, rows=300, training=1000),
+    Case("Forest, one-hot", audit(one_hot(FOREST), EDITS), categories=10, rows=50, training=5000),
     Case("XGBoost", audit(BOOSTER, BALL), trees=10, rows=50),
     Case("LightGBM, sparse", audit(LIGHT, BALL), columns=200, rows=100),
-    Case("RBF SVM, whose support vectors grow", audit(table(SVC(C=0.1)), BALL), training=50, rows=20),
+    Case("RBF SVM, whose support vectors grow", audit(table(SVC(C=0.1)), BALL), training=50, rows=100),
     Case("RBF SVM", audit(table(SVC()), BALL), columns=5, rows=20),
-    Case("MLP", audit(PERCEPTRON, BALL), units=4, rows=20),
+    Case("MLP", audit(PERCEPTRON, LEAST), units=10, rows=50),
     Case("Labels only", audit(LINEAR, LABELS), columns=10, rows=5),
     Case("Scores only", audit(LINEAR, SCORES), columns=10, rows=5),
     Case("Text, counts", audit(COUNTS, EDITS), vocabulary=200, rows=20, training=5000),
     Case("Text, counts", audit(COUNTS, EDITS), words=10, rows=10, vocabulary=2000),
     Case("Text, TF-IDF", audit(TF_IDF, Threat("l0", 2)), vocabulary=200, rows=20, training=5000),
     Case("Text, TF-IDF", audit(TF_IDF, Threat("l0", 2)), words=10, rows=10, vocabulary=2000),
-    Case("PyTorch", audit(module, BALL), units=8, rows=20),
+    Case("PyTorch, attacks only", audit(module, LEAST, certify=False), units=20, rows=100),
     Case("PyTorch", audit(module, BALL), classes=10, rows=20, training=1000),
-    Case("PyTorch, images", audit(images, BALL.replace(budget=0.002)), pixels=64, rows=10, training=100),
+    Case(
+        "PyTorch, images, attacks only",
+        audit(images, LEAST, certify=False),
+        pixels=144,
+        rows=20,
+        training=100,
+    ),
     Case("Objects, lists of words", audit(lists, APPEND), words=3, rows=2),
 ]
 

@@ -47,10 +47,8 @@ class Case:
 
     @property
     def shown(self):
-        return ", ".join(
-            f"{count:,} {name}" if k else f"**{count:,} {name}**"
-            for k, (name, count) in enumerate(self.size.items())
-        )
+        parts = [f"{name} {count:,}" for name, count in self.size.items()]
+        return ", ".join([f"**{part}**" for part in parts[:1]] + parts[1:])
 
     def prepared(self, factor):
         grown = {name: factor * count for name, count in list(self.size.items())[:1]}

@@ -68,9 +68,7 @@ def exported(size):
 
 def photos(size, folder=True):
     model, X, y = images(size)
-    name = f"net{size.pixels}.py"
-    Path(name).write_text(NETWORK.format(size))
-    Path("net.py").symlink_to(name)
+    Path("net.py").write_text(NETWORK.format(size))
     save_file(model.state_dict(), "m.safetensors")
     pixels = (255 * X.numpy()).astype(np.uint8)
     np.savez("photos.npz", X=pixels, y=y.numpy())
@@ -115,7 +113,7 @@ def on_table(title, model, write, **size):
     return command(title, f"audit {model} rows.csv --label y {BUDGET}", write, **size)
 
 
-IMAGES = "--weights m.safetensors --budget 1/255"
+IMAGES = "--weights m.safetensors --budget 1/255 --no-certify"
 CASES = [
     command("", "init rows.csv --label y", rows=500),
     command("", "init rows.csv --label y", columns=10, rows=100),
@@ -154,12 +152,12 @@ CASES = [
     ),
     on_table("ONNX", "m.onnx", onnx_file, rows=1),
     on_table("an exported module", "m.pt2 --trust-pickle", exported, rows=20),
-    command("a folder of images, a report", f"audit net.py:module photos {IMAGES} --out a", photos, rows=5),
+    command("a folder of images, a report", f"audit net.py:module photos {IMAGES} --out a", photos, rows=2),
     command(
         "images in an npz file",
         f"audit net.py:module photos.npz {IMAGES}",
         partial(photos, folder=False),
-        pixels=64,
+        pixels=144,
         rows=10,
         training=100,
     ),

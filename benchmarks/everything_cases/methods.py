@@ -25,7 +25,7 @@ def method(chosen, setting, threat, also="", **size):
 
 
 def asking(threat, access):
-    return threat.replace(access=access, queries=300, budget=None) if access else threat
+    return threat.replace(access=access, queries=300)
 
 
 class Rounded(nn.Module):
@@ -88,9 +88,9 @@ def smoothed(size):
 
 CASES = [
     method(attacks.GradientSearch(), PERCEPTRON, LEAST, rows=10),
-    method(attacks.GradientSearch(), PERCEPTRON, LEAST, columns=10, rows=10),
+    method(attacks.GradientSearch(), PERCEPTRON, LEAST, columns=10, rows=100),
     method(attacks.Biggio(), KERNEL, LEAST.replace(budget=0.3), rows=5),
-    method(attacks.GradientDescent(), PERCEPTRON, TRADE_OFF, rows=10),
+    method(attacks.GradientDescent(), PERCEPTRON, TRADE_OFF, rows=5),
     method(attacks.ObjectiveGreedy(), PERCEPTRON, TRADE_OFF, rows=1),
     method(attacks.Race(), module, BALL, rows=50),
     method(attacks.LeastNorm(), module, LEAST, rows=50),
@@ -108,7 +108,7 @@ CASES = [
     method(attacks.Square(), module, BALL, rows=30),
     method(attacks.CoordinateGreedy(), LINEAR, asking(LEAST, "scores"), rows=3),
     method(attacks.GradientEstimation(), LINEAR, asking(LEAST, "scores"), rows=3),
-    method(attacks.SquareSearch(), LINEAR, asking(LEAST, "scores"), rows=3),
+    method(attacks.SquareSearch(), LINEAR, asking(LEAST, "scores"), rows=1),
     method(attacks.HopSkipJump(), LINEAR, asking(LEAST, "labels"), rows=3),
     method(attacks.LowdMeek(), BITS, asking(CUBE, "labels"), rows=10),
     method(attacks.LowdMeekLine(), LINEAR, asking(L1, "labels"), rows=5),
@@ -132,7 +132,7 @@ CASES = [
     Case("`fit_patch`, `Patch`, `Camera`", patch, pixels=64, rows=5, training=100),
     Case("`ColourMap`, `non_printability`, `total_variation`", printing, pixels=10_000),
     method(attacks.RotateShift(), images, LEAST, rows=1),
-    method(attacks.RotateShift(), images, LEAST, pixels=64, rows=2, training=100),
+    method(attacks.RotateShift(), images, LEAST, pixels=64, rows=10, training=100),
     method(attacks.Flow(), images, LEAST, rows=5),
     method(solvers.LinearSolver(), BITS, CUBE, ", whole steps", rows=200),
     method(solvers.LinearSolver(), BITS, CUBE, ", whole steps", columns=20, rows=100),
@@ -142,7 +142,7 @@ CASES = [
     method(solvers.Exhaustive(), BITS, CUBE, rows=5),
     method(solvers.LinearObjective(), LINEAR, TRADE_OFF, rows=200),
     method(solvers.TreeObjective(), table(FOREST), BALL.replace(objective="least-score"), rows=10),
-    method(solvers.WordSolver(), COUNTS, EDITS, rows=20),
+    method(solvers.WordSolver(), COUNTS, EDITS, rows=10),
     method(solvers.WordBound(), TF_IDF, EDITS, rows=20),
     method(solvers.EveryEdit(), TF_IDF, Threat("l0", 2, insert=False), rows=3),
     method(solvers.SmallestEdit(), TF_IDF, EDITS, rows=100),
@@ -152,13 +152,15 @@ CASES = [
     method(certify.Crown(), module, BALL, rows=500),
     method(certify.Crown(), module, BALL, units=10, rows=100, layers=2),
     method(certify.Crown(), module, BALL, classes=10, rows=100, training=1000),
+    method(certify.Crown(), module, BALL, layers=1, rows=100, training=100),
+    method(certify.Crown(), images, BALL, pixels=64, rows=200, training=100),
     method(certify.OptimisedCrown(), module, BALL, rows=2),
     method(certify.BranchAndBound(), module, BALL, rows=2),
     method(certify.RadialBound(), KERNEL, BALL, rows=20),
     method(certify.Lipschitz(), module, LEAST, rows=1000),
     method(certify.Lipschitz(), module, LEAST, classes=10, rows=100, training=1000),
     method(certify.Semidefinite(), module, BALL, rows=1000),
-    method(certify.Semidefinite(), module, BALL, units=2, rows=100),
+    method(certify.Semidefinite(), module, BALL, units=10, columns=200, rows=100),
     Case(
         "`lipschitz_bounds`",
         lambda size: partial(certify.lipschitz_bounds, *module(size)[:2]),

@@ -143,8 +143,8 @@ POISONING = [
         recommender(poisoning.AlternatingMinimization(2)),
         rows=20,
     ),
-    Case("`poison_recommender`", recommender(poisoning.AlternatingMinimization(2)), items=20, rows=200),
-    Case("`poison_recommender`, `NuclearNorm`", recommender(poisoning.NuclearNorm()), rows=20),
+    Case("`poison_recommender`", recommender(poisoning.AlternatingMinimization(2)), items=40, rows=200),
+    Case("`poison_recommender`, `NuclearNorm`", recommender(poisoning.NuclearNorm()), rows=10),
     Case(FEDERATION, federation, rows=400),
     Case(FEDERATION, federation, clients=3, rows=50),
 ]
