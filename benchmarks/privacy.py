@@ -7,6 +7,7 @@ Needs adversarial-robustness-toolbox and torch.
 
 import sys
 import warnings
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -32,8 +33,8 @@ from sapper import privacy
 #: Each table's label, and the number of members and of others.
 TABLES = {"adult": ("income", 2000), "german_credit": ("class", 500)}
 #: Rows to train on, in the pool and to score on; and sapper's queries.
-EXTRACTION = {"adult": (5000, 5000, 3000, 500), "german_credit": (300, 400, 300, 100)}
-SHADOWS, SEEDS = 8, 3
+EXTRACTION = {"adult": (5000, 5000, 3000, [500]), "german_credit": (300, 400, 300, [100, 200])}
+SHADOWS, SEEDS = 8, 10
 
 
 def load(folder, name):
@@ -74,13 +75,12 @@ def membership(folder):
         "Table",
         "Model",
         "AUC",
-        "ART's best",
         "Found at 1%",
-        "ART's best",
         "Seconds",
-        "ART, nn / rf / gb / lr",
+        "The same with whole shadows",
+        "ART's best AUC",
     ]
-    print_row([*head, "ART's AUC with each"], head=True)
+    print_row([*head, "Its best at 1%", "ART's seconds, nn / rf / gb / lr", "Its AUC with each"], head=True)
     learners = {
         "forest": RandomForestClassifier(random_state=0),
         "boosting": GradientBoostingClassifier(random_state=0),
@@ -88,27 +88,18 @@ def membership(folder):
     for name, (_, n) in TABLES.items():
         X, y = (part[: 2 * n] for part in load(folder, name))
         for kind, learner in learners.items():
-            model = clone(learner).fit(X[:n], y[:n])
-            ours, seconds = timed(
-                privacy.membership, model, (X[:n], y[:n]), (X[n:], y[n:]), shadows=SHADOWS, n_jobs=1
-            )
+            model, sides, ours = clone(learner).fit(X[:n], y[:n]), [(X[:n], y[:n]), (X[n:], y[n:])], []
+            for given in (None, learner):
+                leak, seconds = timed(
+                    privacy.membership, model, *sides, shadows=SHADOWS, learner=given, n_jobs=1
+                )
+                ours.append([f"{leak.auc:.3f}", f"{leak.tpr_at(0.01):.1%}", f"{seconds:.2f}"])
             peer = art_attacks(model, X, y, np.arange(2 * n) < n)
             best, shadowed = max(peer, key=lambda k: peer[k][0]), [f for f in peer.values() if f[2]]
-            cells = [
-                name,
-                kind,
-                f"{ours.auc:.3f}",
-                f"{peer[best][0]:.3f} ({best})",
-                f"{ours.tpr_at(0.01):.1%}",
-            ]
-            cells += [f"{max(f[1] for f in peer.values()):.1%}", f"{seconds:.1f}"]
-            print_row(
-                [
-                    *cells,
-                    " / ".join(f"{f[2]:.1f}" for f in shadowed),
-                    " / ".join(f"{f[0]:.3f}" for f in shadowed),
-                ]
-            )
+            cells = [name, kind, *ours[0], ", ".join(ours[1]), f"{peer[best][0]:.3f} ({best})"]
+            cells.append(f"{max(f[1] for f in peer.values()):.1%}")
+            cells.append(" / ".join(f"{f[2]:.2f}" for f in shadowed))
+            print_row([*cells, " / ".join(f"{f[0]:.3f}" for f in shadowed)])
 
 
 class Thief(ScikitlearnClassifier):
@@ -125,41 +116,45 @@ class Thief(ScikitlearnClassifier):
         return np.full((len(x), 2), 0.5)
 
 
-def art_copies(model, learner, pool, labels, queries):
+def art_copies(model, learner, pool, labels, queries, seed):
     target = SklearnClassifier(model)
     attacks = [
         CopycatCNN(target, nb_stolen=queries),
         KnockoffNets(target, nb_stolen=queries, sampling_strategy="adaptive", reward="cert", verbose=False),
     ]
-    given = [None, labels]
+    np.random.seed(seed)  # noqa: NPY002 - ART draws from the global generator
     return [
-        a.extract(pool, y, thieved_classifier=Thief(clone(learner))).model for a, y in zip(attacks, given)
+        attack.extract(pool, y, thieved_classifier=Thief(clone(learner))).model
+        for attack, y in zip(attacks, [None, labels])
     ]
 
 
 def extraction(folder):
-    print_row(
-        ["Table", "Model", "Queries", "Fidelity", "ART's queries", "CopycatCNN", "KnockoffNets"], head=True
-    )
+    head = ["Table", "Model", "Queries", "Fidelity", "ART's queries", "ART, the model's learner"]
+    print_row([*head, "ART, sapper's learner", "Lead over the best"], head=True)
     learners = {
         "logistic": LogisticRegression(max_iter=1000),
         "forest": RandomForestClassifier(random_state=0),
         "network": MLPClassifier((32,), max_iter=50, random_state=0),
     }
-    for name, (*sizes, queries) in EXTRACTION.items():
+    for name, (*sizes, budgets) in EXTRACTION.items():
         X, y = load(folder, name)
         train, pool, test, _ = np.split(np.arange(len(y)), np.cumsum(sizes))
-        for kind, learner in learners.items():
+        for queries, (kind, learner) in product(budgets, learners.items()):
             model, runs = clone(learner).fit(X[train], y[train]), []
             for seed in range(SEEDS):
                 ours = privacy.extract(model.predict, X[pool], queries, test=X[test], seed=seed)
-                np.random.seed(seed)  # noqa: NPY002 - ART draws from the global generator
-                copies = art_copies(model, ours.model, X[pool], y[pool], 2 * queries)
-                runs.append(
-                    [ours.fidelity, *(copy.score(X[test], model.predict(X[test])) for copy in copies)]
-                )
-            ours, *peers = (f"{share:.1%}" for share in np.mean(runs, axis=0))
-            print_row([name, kind, queries, ours, 2 * queries, *peers])
+                copies = [
+                    copy
+                    for given in (learner, ours.model)
+                    for copy in art_copies(model, given, X[pool], y[pool], 2 * queries, seed)
+                ]
+                runs.append([ours.fidelity, *(c.score(X[test], model.predict(X[test])) for c in copies)])
+            runs = 100 * np.array(runs)
+            lead = runs[:, 0] - runs[:, 1 + runs[:, 1:].mean(axis=0).argmax()]
+            ours, *peers = (f"{share:.1f}" for share in runs.mean(axis=0))
+            cells = [name, kind, queries, ours, 2 * queries, " / ".join(peers[:2]), " / ".join(peers[2:])]
+            print_row([*cells, f"{lead.mean():+.1f} ± {lead.std(ddof=1) / SEEDS**0.5:.1f}"])
 
 
 if __name__ == "__main__":

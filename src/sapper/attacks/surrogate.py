@@ -239,15 +239,16 @@ def _fit(learner: Any, space: Space, points: Array, answers: pd.DataFrame) -> An
     shares, final, route = answers.to_numpy(), learner, ""
     while isinstance(final, Pipeline):
         route, final = f"{route}{final.steps[-1][0]}__", final.steps[-1][1]
-    if has_fit_parameter(final, "sample_weight") and not np.isin(shares, (0, 1)).all():
+    names, rows, options = np.array(answers.columns.tolist()), np.flatnonzero(shares.any(axis=1)), {}
+    if getattr(final, "takes_shares", False):
+        labels = answers.iloc[rows]
+    elif has_fit_parameter(final, "sample_weight") and not np.isin(shares, (0, 1)).all():
         rows, label = np.nonzero(shares > 0)
-        options = {f"{route}sample_weight": shares[rows, label]}
+        labels, options = names[label], {f"{route}sample_weight": shares[rows, label]}
     else:
-        rows = np.flatnonzero(shares.any(axis=1))
-        label, options = shares[rows].argmax(axis=1), {}
+        labels = names[shares[rows].argmax(axis=1)]
     try:
         with warnings.catch_warnings(action="ignore"):  # a rough fit is all that the adversary is after
-            labels = np.array(answers.columns.tolist())[label]
             return clone(learner).fit(space.decode(points[rows]), labels, **options)
     except (ValueError, TypeError, LookupError) as error:
         raise InputError(f"learner: it cannot be fitted to the proxy rows ({first_line(error)})") from error

@@ -7,25 +7,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from sklearn.base import is_regressor
-from sklearn.ensemble import RandomForestClassifier, VotingClassifier
-from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, StandardScaler
+from sklearn.preprocessing import FunctionTransformer
 
 from sapper._arguments import require_count
 from sapper._types import Array
 from sapper.attacks.limited import own_points
-from sapper.attacks.surrogate import Surrogate, asking, encoder, learn_by_queries, why_no_learner
+from sapper.attacks.surrogate import Surrogate, asking, learn_by_queries, why_no_learner
 from sapper.errors import InputError, first_line, plain
 from sapper.models.oracle import Oracle, Output
 from sapper.models.parts import dismantle
 from sapper.poisoning.rows import aligned
 from sapper.privacy.access import fingerprints, gives_scores, oracle_of, scores_of, space_of, wired
+from sapper.privacy.copier import copier
 from sapper.privacy.equations import solve_linear
 from sapper.privacy.result import ExtractionResult
 from sapper.threat.rules import compile_rules
 from sapper.threat.space import Space
-from sapper.threat.table import is_numeric
 from sapper.threat.tensors import on_host, table_of
 
 _ROUNDS = 8
@@ -55,7 +53,7 @@ def extract(
         queries: The most rows that `predict` is given, apart from those of `test`.
         test: Rows on which fidelity is measured. Default: some of the pool's, for which a fifth of `queries` pay.
         learner: A scikit-learn classifier for the copy. One that takes weights learns from the scores too.
-            Default: a vote of a small network and a forest.
+            Default: a blend of four kinds of learner (see `Blend`).
         access: ``"scores"`` or ``"labels"``. Default: scores, if the model gives them.
     """
     require_count(queries, "queries", _LEAST_ROWS if test is None else 2)
@@ -77,10 +75,10 @@ def extract(
     if copy is None:
         spent, query = meter.count, meter.around(asking(oracle, space, scores=scores))
         rules, left = compile_rules((), space), queries - paid - spent
+        given = Surrogate(None, learner=learner, seed=seed)
+        learner = copier(space, pool, seed) if learner is None else given.assembled(space)
         try:
-            fitted = learn_by_queries(
-                _copier(space, learner, seed), query, rules, pool, left, _ROUNDS, rng, by_doubt=True
-            )
+            fitted = learn_by_queries(learner, query, rules, pool, left, _ROUNDS, rng, by_doubt=True)
         except InputError as error:
             raise InputError(
                 str(error).replace("proxy X:", "X_pool:").replace("surrogate", "copy")
@@ -178,18 +176,6 @@ def _output(answer: Array) -> Output:
         return "labels"
     shares = ((answer >= 0) & (answer <= 1)).all() and (single or np.allclose(answer.sum(axis=1), 1))
     return "probabilities" if shares else "logits"
-
-
-def _copier(space: Space, learner: Any, seed: int) -> Any:
-    if learner is not None:
-        return Surrogate(None, learner=learner, seed=seed).assembled(space)
-    table = space.codec.table
-    steps = [StandardScaler(with_mean=not table.is_sparse)]
-    if space.gaps.any() or not table.dtype_is(is_numeric).all():
-        steps = [encoder(space, np.arange(table.n_columns), steps)]
-    network = MLPClassifier((32,), solver="lbfgs", alpha=1.0, max_iter=100, random_state=seed)
-    voters = [("network", network), ("forest", RandomForestClassifier(40, random_state=seed))]
-    return make_pipeline(*steps, VotingClassifier(voters, voting="soft", weights=[1, 2]))
 
 
 def _flat(X: Any) -> Array:
