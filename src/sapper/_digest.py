@@ -12,6 +12,8 @@ import pandas as pd
 from scipy import sparse
 from sklearn.neighbors import BallTree, KDTree
 
+from sapper._version import TRUSTED_SINCE
+
 _PLAIN = (str, int, float, complex, bool, type(None))
 _BLOCK_BYTES = 2**24
 _DEEPEST = 100
@@ -95,7 +97,7 @@ def _code(value: Any) -> list[Any]:
         return [value.co_code, value.co_names, value.co_consts]
     home = value.__name__ if isinstance(value, ModuleType) else value.__module__ or ""
     package, parts = home.partition(".")[0], [home, value.__name__]
-    version = getattr(sys.modules.get(package), "__version__", None)
+    version = TRUSTED_SINCE if package == "sapper" else getattr(sys.modules.get(package), "__version__", None)
     if isinstance(value, FunctionType):
         parts += [cell.cell_contents for cell in value.__closure__ or () if "empty>" not in repr(cell)]
     installed = "-packages" in (getattr(sys.modules.get(package), "__file__", None) or "")

@@ -200,7 +200,7 @@ STORED = {
 
 @pytest.mark.parametrize("name", STORED)
 def test_a_checkpoint_of_version_1_resumes(name, tmp_path, monkeypatch):
-    """Digests follow the versions of sapper and of libraries, so the stored ones stand in for this audit's."""
+    """Digests follow the versions of Python and of libraries, so the stored ones stand in for this audit's."""
     folder = shutil.copytree(Path(__file__).parent / "checkpoint_1" / name, tmp_path / name)
     stored, (case, costs), done = json.loads((folder / "checkpoint.json").read_text()), STORED[name], []
     opened, digest = checkpoint.Checkpoint.opened, checkpoint.digest
@@ -215,6 +215,18 @@ def test_a_checkpoint_of_version_1_resumes(name, tmp_path, monkeypatch):
     np.testing.assert_allclose(result.upper, costs, atol=0.01)
     before, after = (np.ravel(case["model"](rows)) > 0 for rows in (case["X"], result.adversarial))
     assert (before != after).all()
+
+
+def test_an_upgrade_resumes_unless_it_fixed_a_false_result(tmp_path, monkeypatch):
+    interrupted(table(), tmp_path)
+    monkeypatch.setattr(sapper, "__version__", "9.0.0")
+    with monkeypatch.context() as patch:
+        patch.setattr("sapper.auditing.runner.TRUSTED_SINCE", "9.0.0")
+        with pytest.raises(sapper.InputError, match="differs in the version of sapper"):
+            audit(table(), checkpoint=tmp_path)
+    done = []
+    assert_same(audit(table(), checkpoint=tmp_path, progress=lambda n, _: done.append(n)), audit(table()))
+    assert done[0] > 0
 
 
 def test_a_newer_format_is_refused(tmp_path):
