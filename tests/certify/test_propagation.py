@@ -131,6 +131,27 @@ def test_margin_bounds_have_the_gradients_of_finite_differences(method, name, no
     torch.testing.assert_close(total(moved) - total(net), expected, rtol=1e-3, atol=1e-12)
 
 
+def test_the_gradients_of_margin_bounds_repeat_on_several_threads():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        net, x, y = nn.Linear(256, 10), torch.rand(512, 256), torch.randint(10, (512,))
+    threads, found = torch.get_num_threads(), set()
+    torch.set_num_threads(2)
+    try:
+        for _ in range(6):
+            loss = nn.functional.cross_entropy(-margin_bounds(net, x, y, 0.05, method="intervals"), y)
+            found.add(torch.autograd.grad(loss, net.weight)[0].numpy().tobytes())
+    finally:
+        torch.set_num_threads(threads)
+    assert len(found) == 1
+
+
+@pytest.mark.parametrize("form", [list, np.array])
+def test_margin_bounds_take_labels_that_are_no_tensor(form):
+    net, x = small_net("residual"), images(2)
+    assert margin_bounds(net, x, form([0, 2]), 0.03).equal(margin_bounds(net, x, torch.tensor([0, 2]), 0.03))
+
+
 def line(weights, bias, *after, dtype=torch.float32):
     layer = nn.Linear(len(weights[0]), len(weights))
     layer.load_state_dict({"weight": torch.tensor(weights), "bias": torch.tensor(bias)})

@@ -62,7 +62,7 @@ def graph_margin_bounds(graph: Graph, box: Box, y: Tensor, method: str) -> Tenso
         raise InputError(f"method: there is no {method!r}; {hint(method, methods)}")
     scheme = SCHEMES.get(method, replace(SCHEMES["crown"], narrows=False))
     classes = torch.arange(max(graph.sizes[-1], 2), device=box.lifted.device)
-    own = y.to(classes)[:, None]
+    own = classes[y][:, None]
     if graph.sizes[-1] == 1:
         sums = graph.array(classes - own)[:, :, None]
     else:

@@ -146,7 +146,9 @@ class Differences:
             by_output = linear.weights.T
         else:
             by_output = linear.backward(graph.array(graph.xp.eye(graph.sizes[-1])))
-        return by_output[self.plus] - by_output[self.minus]
+        # The gradient of plain indexing is added up in an order that varies with a CPU's threads.
+        plus, minus = (graph.xp.take(by_output, end.reshape(-1), axis=0) for end in (self.plus, self.minus))
+        return (plus - minus).reshape(*self.shape, by_output.shape[1])
 
     def weights(self, n_outputs: int) -> Array:
         """In full, on the host."""
