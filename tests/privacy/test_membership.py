@@ -178,6 +178,13 @@ def test_workers_column_order_and_class_names_change_nothing():
     pd.testing.assert_frame_equal(one.to_frame(), two.to_frame())
 
 
+def test_halved_shadows_learn_the_labels_that_the_settings_name():
+    model, names = LGBMClassifier(class_weight={0: 1, 1: 3}, verbose=-1).fit(*INSIDE), np.array(["no", "yes"])
+    named = membership(model, *((X, names[y]) for X, y in (INSIDE, OUTSIDE)), shadows=2, classes=names)
+    assert named.shadows == 2
+    assert named.attacks == membership(model, INSIDE, OUTSIDE, shadows=2).attacks
+
+
 def test_a_regressor_that_remembers_its_rows_gives_them_all_away():
     inside, outside = ((X, X.sum(axis=1)) for X, _ in (INSIDE, OUTSIDE))
     leak = membership(KNeighborsRegressor(1).fit(*inside), inside, outside, shadows=2)

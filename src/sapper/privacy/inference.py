@@ -16,7 +16,7 @@ from sapper.poisoning.learner import Refused
 from sapper.privacy.access import Study
 from sapper.privacy.result import MembershipResult
 from sapper.privacy.roc import FOLDS, Roc, area, folds_of
-from sapper.privacy.shadows import shadow_attacks, stand_in
+from sapper.privacy.shadows import shadow_attacks
 from sapper.threat import Threat
 
 _LEAST_ROWS = 2 * FOLDS
@@ -74,12 +74,14 @@ def membership(
         attacks["cost of evasion"] = _costs(
             model, study, order, queries, classes=classes, n_jobs=n_jobs, seed=seed
         )
-    trainer = stand_in(model) if learner is None and hasattr(model, "get_params") else learner
+    trainer = model if learner is None and hasattr(model, "get_params") else learner
     try:
         if shadows and trainer is None:
             raise Refused("the model has no settings to train with")
         if shadows:
-            attacks |= shadow_attacks(study, confidence, twins, trainer, shadows, seed, n_jobs)
+            attacks |= shadow_attacks(
+                study, confidence, twins, trainer, shadows, seed, n_jobs, lighten=learner is None
+            )
     except Refused as error:
         if learner is not None:
             raise InputError(f"learner: a shadow model cannot be fitted ({error})") from error

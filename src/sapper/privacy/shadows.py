@@ -27,7 +27,15 @@ _TREES, _RATE = 100, 0.3
 
 
 def shadow_attacks(
-    study: Study, confidence: Array, twins: Array, learner: Any, count: int, seed: int, n_jobs: int | None
+    study: Study,
+    confidence: Array,
+    twins: Array,
+    learner: Any,
+    count: int,
+    seed: int,
+    n_jobs: int | None,
+    *,
+    lighten: bool,
 ) -> dict[str, Array]:
     """Each row's log-likelihood ratio, on two scales of confidence. Raises `Refused`.
 
@@ -35,13 +43,16 @@ def shadow_attacks(
     rows of half of the shadows, whatever its true side, and twins go together. It departs from the paper in that
     a row's two variances, and the gap between its two means, are drawn towards those of rows that the shadows are about
     as sure of, which matters when shadows are few. Probabilities suit forests better than log-odds do.
+
+    With `lighten`, the shadows are trained by the learner's `stand_in`.
     """
+    classes, learner = _classes(study, learner), stand_in(learner) if lighten else learner
     rng = np.random.default_rng([seed, 1])
     halves = np.tile(np.arange(count)[:, None] < count // 2, twins.max() + 1)
     inside = rng.permuted(halves, axis=0)[:, twins]
     jobs = [(_training(study, rows, rng), int(rng.integers(2**31))) for rows in inside]
     where = where_to_fit(learner, study.rows.X)
-    shadows = np.array(list(spread(partial(_shadow, study, learner), jobs, n_jobs, where)))
+    shadows = np.array(list(spread(partial(_shadow, study, learner, classes), jobs, n_jobs, where)))
     scales = {"probabilities": expit, "log-odds": lambda c: np.clip(c, -_LARGEST_LOGIT, _LARGEST_LOGIT)}
     scales = scales if study.scores else {"labels": expit}
     return {f"LiRA on {name}": _ratio(f(confidence), f(shadows), inside) for name, f in scales.items()}
@@ -81,13 +92,18 @@ def _training(study: Study, inside: Array, rng: np.random.Generator) -> Array:
     return np.append(order[inside[order]], order[first[~np.isin(labels, study.rows.label[inside])]])
 
 
-def _shadow(study: Study, learner: Any, job: tuple[Array, int]) -> Array:
+def _classes(study: Study, learner: Any) -> Array | None:
+    """The labels that shadows are trained on: a fitted learner's own, as its settings may name them."""
+    if (names := study.oracle.classes) is None:
+        return None
+    if len(own := getattr(learner, "classes_", ())) == len(names):
+        return np.asarray(own)
+    return np.arange(len(names)) if is_tensor(study.rows.X) else np.array(names)
+
+
+def _shadow(study: Study, learner: Any, classes: Array | None, job: tuple[Array, int]) -> Array:
     rows, seed = job
-    names, tensors = study.oracle.classes, is_tensor(study.rows.X)
-    classes = None if names is None else np.arange(len(names)) if tensors else np.array(names)
-    if names is not None and len(own := getattr(learner, "classes_", ())) == len(names):
-        classes = np.asarray(own)  # its settings may name them
-    fitted = Learner(learner, classes, seed, tensors).fit(study.rows.take(rows))
+    fitted = Learner(learner, classes, seed, is_tensor(study.rows.X)).fit(study.rows.take(rows))
     return study.shadowed(fitted.model, fitted.classes)
 
 
