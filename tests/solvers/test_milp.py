@@ -30,8 +30,16 @@ TREES = {
 
 
 def audit(model, X, time_limit=None, **threat):
-    methods = [LinearSolver()] * isinstance(model, LogisticRegression | GaussianNB) + [Milp()]
-    return sapper.audit(model, X, None, sapper.Threat(**threat), methods=methods, time_limit=time_limit)
+    """Without nodes, `LinearSolver` leaves relations to `Milp`. With them, the two must agree."""
+
+    def run(*methods):
+        return sapper.audit(model, X, None, sapper.Threat(**threat), methods=methods, time_limit=time_limit)
+
+    if not isinstance(model, LogisticRegression | GaussianNB):
+        return run(Milp())
+    result, other = run(LinearSolver(nodes=0), Milp()), run(LinearSolver())
+    assert not ((other.lower > result.upper) | (result.lower > other.upper)).any()
+    return result
 
 
 def by_hand(weights, bias):

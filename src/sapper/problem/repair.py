@@ -12,12 +12,13 @@ from sapper.threat.space import EPS32, EPS64
 _CLEARANCE = 1e-9
 
 
-def repair(rules: Rules, x: Array, z: Array) -> Array:
+def repair(rules: Rules, x: Array, z: Array, *, least: bool = False) -> Array:
     """Points near `z` that obey the relations. `z` must obey the rest of the threat, as `Space.snap` ensures.
 
     A broken clause is mended by one feature at a time, moved by the least valid amount: the cheapest of those
     that the attack left alone, or else of those it moved. Where that fails, the clause's features go back to
-    `x`. So the result obeys the relations whenever `x` does, and it may cost more than `z`.
+    `x`. So the result obeys the relations whenever `x` does, and it may cost more than `z`. With `least`, for
+    points that only rounding makes faulty, the cheapest move comes first whichever feature makes it.
     """
     if not rules:
         return z
@@ -25,7 +26,7 @@ def repair(rules: Rules, x: Array, z: Array) -> Array:
     if not faulty.size:
         return z
     z = z.copy()
-    z[faulty] = _undone(rules, x[faulty], _mended(rules, x[faulty], z[faulty]))
+    z[faulty] = _undone(rules, x[faulty], _mended(rules, x[faulty], z[faulty], least))
     return z
 
 
@@ -39,9 +40,10 @@ class _Offers:
     suffices: Array
 
 
-def _mended(rules: Rules, x: Array, z: Array) -> Array:
+def _mended(rules: Rules, x: Array, z: Array, least: bool) -> Array:
     space, todo = rules.space, np.arange(len(z))
-    wear = (z != x).astype(int)  # features that have moved least go first, so that clauses do not fight
+    # Features that have moved least go first, so that clauses do not fight.
+    wear = (z != x) * int(not least)
     for _ in range(4 + min(int(rules.features.any(axis=0).sum()), 28)):
         broken, before = rules.broken(z[todo]), wear.sum(axis=1)
         for clause in np.flatnonzero(broken.any(axis=0)):

@@ -13,6 +13,7 @@ from sapper.problem.problem import Problem
 from sapper.problem.repair import repair
 from sapper.problem.steps import Move, cheapest_move
 from sapper.solvers.margins import Margin, Terms, with_step_rounding
+from sapper.solvers.related import solve_related
 from sapper.threat.space import EPS32, EPS64
 
 #: The attempts at a witness: whether to solve afresh, and how many rounding errors past the boundary to aim.
@@ -28,8 +29,9 @@ class LinearSolver:
     to every norm and constraint of a threat, to several classes and to regression. It uses a closed form or a
     knapsack search in place of their integer program.
 
-    The bound holds whichever way the model rounds. It ignores relations, and where an evasion needs several
-    margins at once it is the greatest of their separate bounds; `Milp` closes the rows that this leaves open.
+    The bound holds whichever way the model rounds. At first it ignores relations, and where an evasion needs
+    several margins at once it is the greatest of their separate bounds. If there are relations, the rows that
+    this leaves open get a second search that takes in both (see `related`). `Milp` closes the rest.
 
     Attributes:
         nodes: The most branch-and-bound nodes per row and margin. A short time limit lowers it.
@@ -48,9 +50,11 @@ class LinearSolver:
     def run(self, batch: Batch, rng: np.random.Generator) -> None:
         assert isinstance(batch.problem.core, Linear)
         core = with_step_rounding(batch.problem.core)
-        _Sweep(batch, core, self.nodes, past_ties=False).run()
+        nodes = int(min(self.nodes, 1 + batch.problem.time_limit * _NODES_PER_SECOND))
+        _Sweep(batch, core, nodes, past_ties=False).run()
         if core.grain > EPS32 and batch.open_rows().size:
-            _Sweep(batch, core, self.nodes, past_ties=True).run()
+            _Sweep(batch, core, nodes, past_ties=True).run()
+        solve_related(batch, core, nodes)
 
 
 @dataclass(frozen=True)
@@ -128,7 +132,7 @@ class _Sweep:
             curvature=terms.curvature,
             bonus=terms.bonus,
             budget=self.batch.problem.limit,
-            nodes=int(min(self.nodes, 1 + self.batch.problem.time_limit * _NODES_PER_SECOND)),
+            nodes=self.nodes,
         )
 
     def _may_complete(self, route: Route, z: Array) -> Array:

@@ -1,8 +1,11 @@
 """Relations compiled against a space."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from scipy import sparse
@@ -43,11 +46,23 @@ class Rules:
         mentioned = (abs(self.matrix).T @ self.space.slot_owner).toarray() > 0
         return np.logical_or.reduceat(mentioned, self._starts, axis=0) if self else mentioned
 
+    @cached_property
+    def noise(self) -> Array:
+        """The relative rounding error of each slot."""
+        return np.where(self.space.single, EPS32, 4 * EPS64)[self.space.slot_feature]
+
+    @cached_property
+    def lattice(self) -> Array:
+        """For each inequality, a number by multiples of which its left side changes; or else 0."""
+        space, matrix = self.space, self.matrix
+        j = space.slot_feature[matrix.indices]
+        steps, kept = matrix.data * space.step[j], space.mutable[j] & (matrix.data != 0)
+        return np.array([_common_divisor(steps[a:b][kept[a:b]]) for a, b in pairwise(matrix.indptr)])
+
     def values(self, z: Array) -> tuple[Array, Array]:
         """Each inequality's left side, and the rounding error that it may carry."""
         lifted = self.space.lift(z)
-        noise = np.where(self.space.single, EPS32, 4 * EPS64)[self.space.slot_feature]
-        error = (np.abs(lifted) * noise) @ abs(self.matrix) + 4 * EPS64 * np.abs(self.constant)
+        error = (np.abs(lifted) * self.noise) @ abs(self.matrix) + 4 * EPS64 * np.abs(self.constant)
         return lifted @ self.matrix + self.constant, error
 
     def broken(self, z: Array) -> Array:
@@ -122,3 +137,13 @@ def _slots(term: Term, space: Space, argument: str) -> dict[int, float]:
     if not all(isinstance(value, int | float) for value in values):
         raise InputError(f'{argument}: {name!r} is categorical; compare it as in {name} == "{values[0]}"')
     return {first + code: float(value) for code, value in enumerate(values)}
+
+
+def _common_divisor(numbers: Array) -> float:
+    """The greatest simple fraction of which all the numbers are multiples, none of them 0; or else 0."""
+    fractions = [Fraction(number).limit_denominator(10**6) for number in np.unique(np.abs(numbers))]
+    if not (numbers.size and numbers.all()) or not np.allclose(
+        np.array(fractions, dtype=float), np.unique(np.abs(numbers)), rtol=1e-14, atol=0
+    ):
+        return 0.0
+    return math.gcd(*(f.numerator for f in fractions)) / math.lcm(*(f.denominator for f in fractions))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from fractions import Fraction
 
 import numpy as np
 
@@ -51,9 +50,8 @@ class Relations:
             kept = space.mutable[space.slot_feature[slots]] & (weights != 0)
             slots, weights = slots[kept], -weights[kept]
             features = space.slot_feature[slots]
-            lattice = _common_divisor(weights * space.step[features])
             self.clauses[clause].append(
-                _Inequality(i, bool(rules.strict[i]), slots, features, weights, lattice)
+                _Inequality(i, bool(rules.strict[i]), slots, features, weights, float(rules.lattice[i]))
             )
 
     def add_to(self, form: Formulation) -> None:
@@ -140,13 +138,3 @@ def _claim(form: Formulation, inequality: _Inequality, slack: float, active: Sum
     low, high = (edge, np.inf) if way > 0 else (-np.inf, edge)
     form.claim(j, active, low, high)
     form.claims[j].append((active, low, high))
-
-
-def _common_divisor(numbers: Array) -> float:
-    """The greatest simple fraction of which all the numbers are multiples, none of them 0; or else 0."""
-    fractions = [Fraction(number).limit_denominator(10**6) for number in np.unique(np.abs(numbers))]
-    if not (numbers.size and numbers.all()) or not np.allclose(
-        np.array(fractions, dtype=float), np.unique(np.abs(numbers)), rtol=1e-14, atol=0
-    ):
-        return 0.0
-    return math.gcd(*(f.numerator for f in fractions)) / math.lcm(*(f.denominator for f in fractions))
