@@ -19,6 +19,7 @@ from sklearn.svm import SVC, LinearSVC
 from texts import cheapest, edit_count, messages
 
 import sapper
+from sapper.solvers.milp.program import Program
 
 LOGISTIC = LogisticRegression(C=5)
 LINEAR = {
@@ -231,3 +232,17 @@ def test_a_protected_phrase_may_span_any_white_space():
     assert set(
         sapper.audit(fitted(LINEAR["multinomial"]), ["free\nprize", "free  prize"], None, threat).status
     ) == {"certified"}
+
+
+def test_a_long_message_is_proved_without_an_integer_program(monkeypatch):
+    model, text = (
+        fitted(LINEAR["multinomial"]),
+        " ".join(["win", "cash", "free", "prize"] * 40 + ["lunch"] * 9),
+    )
+    solve, asked = Program.solve, []
+    monkeypatch.setattr(Program, "solve", lambda *a, **k: asked.append(k["relaxed"]) or solve(*a, **k))
+    result = sapper.audit(model, [text], None, sapper.Threat(insert=False), time_limit=None)
+    assert (asked, result.lower) == ([True], result.upper)
+    counts, weights = model[0].transform([text]).toarray()[0], np.diff(model[1].feature_log_prob_, axis=0)[0]
+    margin = counts @ weights + np.diff(model[1].class_log_prior_)[0]
+    assert result.upper == (np.sort(weights.repeat(counts))[::-1].cumsum() > margin).argmax() + 1

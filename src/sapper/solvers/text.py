@@ -30,7 +30,8 @@ class WordSolver:
 
     This is the integer program of Dalvi et al. (2004), with insertions, deletions and synonyms as its moves,
     and all the margins of a targeted attack at once. Only insertions that others do not outdo enter it, so its
-    size does not follow the vocabulary's. The bound holds within the tolerance of HiGHS.
+    size does not follow the vocabulary's. Its linear relaxation is tried first. The bound holds within the
+    tolerance of HiGHS.
 
     Attributes:
         longest: Without a witness or a budget to go by, it looks no further than this many insertions.
@@ -73,10 +74,19 @@ class WordSolver:
         program, times, rows = _formulated(bag, moves, way, ceiling, not _blank_evades(batch, bag, place))
         cost = total(count * price for count, price in zip(times, moves.shifts.price))
         scale = max(min(ceiling, program.span(cost)[1]), 1e-300)
-        outcome = program.solve(cost * (1 / scale), seconds)
-        bound = min(outcome.bound * scale, ceiling)
+        bound, decisive = (
+            0.0,
+            min(batch.upper[row.place] * (1 - 1e-11), np.nextafter(batch.problem.limit, np.inf)),
+        )
+        for relaxed in (True, False):  # with fractions of edits it is far quicker, and most often enough
+            outcome = program.solve(
+                cost * (1 / scale), started + seconds - time.perf_counter(), relaxed=relaxed
+            )
+            bound = max(bound, min(outcome.bound * scale, ceiling))
+            if settled := outcome.bound == np.inf or edits.rounded_up(bound) >= decisive:
+                break
         for clearance in (1e-5, 0.0):  # the solver's tolerance, or a tie, may have let a near miss through
-            if outcome.values is None or bound >= batch.upper[row.place]:
+            if outcome.values is None or settled:
                 break
             draft = moves.draft(np.array([round(count.at(outcome.values)) for count in times], dtype=np.intp))
             if batch.offer(place, as_points([draft]))[0] or not clearance:

@@ -145,10 +145,11 @@ class Program:
         enough: float = -np.inf,
         fixed: Mapping[int, float] | None = None,
         raised: Mapping[int, float] | None = None,
+        relaxed: bool = False,
     ) -> Outcome:
         """Minimise an objective that lies between 0 and about 1, stopping early once it is down to `enough`.
 
-        `fixed` gives some variables a value, and `raised` replaces the 0 in some rows.
+        `fixed` gives some variables a value, and `raised` replaces the 0 in some rows. If `relaxed`, none is whole.
         """
         import highspy
 
@@ -157,6 +158,7 @@ class Program:
         # HiGHS ignores the rows of a program without variables, so there is always a spare one.
         tops, floors = np.array([*self.tops, 0.0]), np.array(self._floors)
         bottoms, costs, whole = np.zeros(len(tops)), np.zeros(len(tops)), np.array([*self.whole, False])
+        whole &= not relaxed
         costs[list(objective.terms)] = list(objective.terms.values())
         for column, value in (fixed or {}).items():
             bottoms[column], tops[column], whole[column] = value, value, False
