@@ -92,3 +92,13 @@ def test_bad_settings():
 @pytest.mark.parametrize("learner", [StackelbergClassifier, StackelbergRegressor])
 def test_scikit_learn_checks(learner):
     check_estimator(learner(), on_skip=None)
+
+
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("learner", [StackelbergClassifier, StackelbergRegressor])
+def test_blocks_of_rows_add_up_to_the_same_fit(learner, container, monkeypatch):
+    X, y = rows(50, 3)
+    data = container(X), y > 0 if learner is StackelbergClassifier else y, np.linspace(0.5, 2, 50)
+    whole = learner().fit(*data)
+    monkeypatch.setattr("sapper.hardening.stackelberg._BLOCK", 16)
+    np.testing.assert_allclose(learner().fit(*data).coef_, whole.coef_, atol=1e-6)

@@ -25,8 +25,9 @@ from sapper.errors import InputError
 from sapper.hardening.linear import OneAgainstRest, as_input_errors, row_weights, with_weights
 from sapper.tasks.arguments import spread
 
-#: From the scores and ``|w|^2`` to each row's loss after the attack, and its slopes in those two.
-Loss: TypeAlias = Callable[[Array, float], tuple[Array, Array, Array]]
+#: From some rows, their scores and ``|w|^2`` to each one's loss after the attack, and its slopes in those two.
+Loss: TypeAlias = Callable[[slice, Array, float], tuple[Array, Array, Array]]
+_BLOCK = 2**13  # so many rows stay in the cache from one pass to the next
 
 
 class StackelbergClassifier(OneAgainstRest):
@@ -93,7 +94,7 @@ class StackelbergRegressor(RegressorMixin, LinearModel):
         )
         game = _Game(self, X, row_weights(sample_weight, X))
         start = np.append(np.zeros(X.shape[1]), np.average(y, weights=game.weight))
-        ridge, _ = game.descend(lambda scores, _: ((scores - y) ** 2, 2 * (scores - y), 0 * scores), start)
+        ridge, _ = game.descend(partial(_plain_loss, y), start)
         starts, length = [ridge], ridge[:-1] @ ridge[:-1]
         if length > 0:
             starts.append(np.append(ridge[:-1] * self.penalty / length, ridge[-1]))
@@ -112,8 +113,11 @@ class StackelbergRegressor(RegressorMixin, LinearModel):
         return tags
 
 
-def _logistic_loss(sign: Array, power: Array, scores: Array, length: float) -> tuple[Array, Array, Array]:
+def _logistic_loss(
+    sign: Array, power: Array, rows: slice, scores: Array, length: float
+) -> tuple[Array, Array, Array]:
     """The margin `m` after the attack solves ``m + power * length * expit(m) = sign * score``."""
+    sign, power = sign[rows], power[rows]
     before, push = sign * scores, power * length
     # The left side is convex below 0 and concave above, so Newton's method from 0 never overshoots.
     margin = np.zeros(len(scores))
@@ -128,10 +132,15 @@ def _logistic_loss(sign: Array, power: Array, scores: Array, length: float) -> t
     return np.logaddexp(0, -margin), -sign * pull, power * expit(margin) * pull
 
 
+def _plain_loss(y: Array, rows: slice, scores: Array, length: float) -> tuple[Array, Array, Array]:
+    error = scores - y[rows]
+    return error**2, 2 * error, 0 * error
+
+
 def _squared_loss(
-    y: Array, wanted: Array, penalty: float, scores: Array, length: float
+    y: Array, wanted: Array, penalty: float, rows: slice, scores: Array, length: float
 ) -> tuple[Array, Array, Array]:
-    kept = penalty / (penalty + length)
+    y, wanted, kept = y[rows], wanted[rows], penalty / (penalty + length)
     error = wanted + kept * (scores - wanted) - y
     return error**2, 2 * error * kept, -2 * error * (scores - wanted) * kept / (penalty + length)
 
@@ -148,10 +157,11 @@ class _Game:
         self.alpha, self.max_iter, self.weight, self.iterations = learner.alpha, learner.max_iter, weight, 0
         self.mean = weight @ X / weight.sum()
         # Sparse rows are centred in each product instead.
-        self.X, self.rest = (
-            (sparse.csr_array(X), self.mean) if sparse.issparse(X) else (X - self.mean, 0 * self.mean)
-        )
-        scatter = np.maximum(weight @ (self.X * self.X) - weight.sum() * self.rest**2, 0)
+        X, self.rest = (sparse.csr_array(X), self.mean) if sparse.issparse(X) else (X, 0 * self.mean)
+        blocks = [slice(start, start + _BLOCK) for start in range(0, len(weight), _BLOCK)]
+        self.blocks = [(rows, X[rows] if sparse.issparse(X) else X[rows] - self.mean) for rows in blocks]
+        squares = sum(weight[rows] @ (block * block) for rows, block in self.blocks)
+        scatter = np.maximum(squares - weight.sum() * self.rest**2, 0)
         self.scale = np.sqrt(np.append(scatter + self.alpha, weight.sum()))
 
     def uncentred(self, v: Array) -> Array:
@@ -163,15 +173,19 @@ class _Game:
         def objective(scaled: Array) -> tuple[float, Array]:
             v = scaled / self.scale
             w, length = v[:-1], v[:-1] @ v[:-1]
-            losses, by_score, by_length = loss(self.X @ w + (v[-1] - self.rest @ w), length)
-            pull = self.weight * by_score
-            gradient = pull @ self.X - pull.sum() * self.rest + 2 * (self.weight @ by_length + self.alpha) * w
-            return self.weight @ losses + self.alpha * length, np.append(gradient, pull.sum()) / self.scale
+            value, gradient = self.alpha * length, np.append(2 * self.alpha * w, 0.0)
+            for rows, X in self.blocks:
+                losses, by_score, by_length = loss(rows, X @ w + (v[-1] - self.rest @ w), length)
+                weight = self.weight[rows]
+                pull, value = weight * by_score, value + weight @ losses
+                gradient[:-1] += pull @ X - pull.sum() * self.rest + 2 * (weight @ by_length) * w
+                gradient[-1] += pull.sum()
+            return value, gradient / self.scale
 
         options = {
             "maxiter": self.max_iter,
             "maxfun": 10 * self.max_iter,
-            "ftol": 1e-15,
+            "ftol": 1e-16 * max(len(self.weight), 100) ** 0.5,  # below this, a line search chases rounding
             "gtol": 0,
             "maxcor": 30,
         }
