@@ -11,7 +11,8 @@ import pytest
 from pyarrow import parquet
 
 from sapper import InputError
-from sapper.cli import files, table_files
+from sapper import _reading as files
+from sapper.cli import table_files
 from sapper.cli.cells import typed_columns
 from sapper.cli.rows import opened
 from sapper.cli.source import Source

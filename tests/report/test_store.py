@@ -13,7 +13,7 @@ from audits import EDGE_CASES, audited
 from scipy import sparse
 
 import sapper
-from sapper import AuditResult, InputError
+from sapper import AuditResult, InputError, _reading
 from sapper.report import spreadsheet, witnesses
 
 VERSION_1 = Path(__file__).parent / "version_1"
@@ -187,6 +187,50 @@ def test_newer_and_damaged_files_are_refused(name, edit, message, tmp_path):
     (folder / name).write_bytes(edit((folder / name).read_bytes()))
     with pytest.raises(InputError, match=message):
         AuditResult.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "column"),
+    [
+        ("witnesses.parquet", np.zeros(10**5)),
+        ("witnesses.parquet", ["a" * 1000] * 1000),
+        ("changes.parquet", np.zeros(10**5)),
+    ],
+)
+def test_parquet_files_that_unpack_past_the_limit_are_refused(name, column, tmp_path, monkeypatch):
+    folder = shutil.copytree(VERSION_1, tmp_path / "copy")
+    monkeypatch.setattr(_reading, "MAX_UNPACKED_BYTES", 200_000)
+    AuditResult.load(folder)
+    stored = pd.read_parquet(folder / name)
+    stored.iloc[[0] * len(column)].assign(cost=column).to_parquet(folder / name, index=False)
+    with pytest.raises(InputError, match="may unpack to at most"):
+        AuditResult.load(folder)
+
+
+def test_only_what_an_npz_file_gains_by_unpacking_counts(tmp_path, monkeypatch):
+    monkeypatch.setattr(_reading, "MAX_UNPACKED_BYTES", 200_000)
+    layout = witnesses.write(np.zeros((10**4, 10)), tmp_path)
+    np.savez_compressed(tmp_path / witnesses.NPZ, adversarial=witnesses.read(layout, tmp_path))
+    with pytest.raises(InputError, match="may unpack to at most"):
+        witnesses.read(layout, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["result.json", "witnesses.parquet", "changes.parquet"])
+def test_files_past_the_size_limit_are_refused(name, tmp_path):
+    folder = shutil.copytree(VERSION_1, tmp_path / "copy")
+    with (folder / name).open("r+b") as file:
+        file.truncate(_reading.MAX_FILE_BYTES + 1)
+    with pytest.raises(InputError, match="at most 4 GB"):
+        AuditResult.load(folder)
+
+
+def test_a_document_cannot_ask_for_huge_cells(tmp_path):
+    path = shutil.copytree(VERSION_1, tmp_path / "copy") / "result.json"
+    document = json.loads(path.read_text())
+    document["dtypes"]["status"] = "<U500000000"
+    path.write_text(json.dumps(document))
+    with pytest.raises(InputError, match="may unpack to at most"):
+        AuditResult.load(path.parent)
 
 
 def test_a_folder_without_an_audit_is_refused(tmp_path):

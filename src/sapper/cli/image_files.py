@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from sapper._reading import check_zip, reading
 from sapper._types import Array
-from sapper.cli.files import check_zip, reading
 from sapper.cli.source import Source
 from sapper.errors import InputError, hint, listing
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sapper.cli.files import reading
+from sapper._reading import reading
 from sapper.cli.image_files import holds_images, read_images
 from sapper.cli.images import prepare_images
 from sapper.cli.rows import opened, prepare

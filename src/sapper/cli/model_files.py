@@ -13,7 +13,7 @@ from pathlib import Path
 from types import FunctionType, MethodType
 from typing import Any
 
-from sapper.cli.files import reading
+from sapper._reading import reading
 from sapper.errors import InputError, first_line, hint
 from sapper.models.feed import library_class
 

@@ -19,8 +19,8 @@ from sklearn.gaussian_process import kernels
 from sklearn.neighbors import BallTree, KDTree
 from sklearn.tree._tree import Tree
 
+from sapper._reading import check_zip
 from sapper._types import Array
-from sapper.cli.files import check_zip
 from sapper.errors import InputError, listing
 
 # Beyond what skops trusts itself. None of these runs code that it is given by name, or writes a file.

@@ -15,8 +15,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sapper._reading import check_gzip, check_parquet, check_unpacked, check_zip, parquet_chunks, reading
 from sapper._types import Array
-from sapper.cli.files import MAX_UNPACKED_BYTES, check_gzip, check_unpacked, check_zip, reading
 from sapper.cli.spelling import folded
 from sapper.errors import InputError, listing
 
@@ -237,31 +237,14 @@ def _read_parquet(path: Path, label: str | None) -> Sheet:
     with pq.ParquetFile(path, pre_buffer=False) as file:  # buffering holds the whole file a second time
         about = file.metadata
         _check_size(about.num_rows, about.num_columns)
-        _check_parquet(file)
+        _check_size(sum(chunk.num_values for chunk in parquet_chunks(file)), 1)
+        check_parquet(file)
         stored = file.read()
     for j, kind in enumerate(stored.schema):
         if pa.types.is_decimal(kind.type):  # by way of text, since the direct cast is not exact
             stored = stored.set_column(j, kind.name, stored[j].cast(pa.string()).cast(pa.float64()))
     frame = stored.to_pandas(split_blocks=True, self_destruct=True).reset_index(drop=True)
     return Sheet(_by_name([str(name) for name in frame], (column for _, column in frame.items())))
-
-
-def _check_parquet(file: Any) -> None:
-    """A value that repeats is stored once, so the sizes that are declared for lists and text are not enough."""
-    groups = [file.metadata.row_group(i) for i in range(file.metadata.num_row_groups)]
-    check_unpacked(sum(group.total_byte_size for group in groups))
-    chunks = [group.column(j) for group in groups for j in range(group.num_columns)]
-    _check_size(sum(chunk.num_values for chunk in chunks), 1)
-    coded = {own.name for own in file.schema_arrow if pa.types.is_dictionary(own.type)}  # these stay small
-    texts = [
-        chunk for chunk in chunks if chunk.physical_type == "BYTE_ARRAY" and chunk.path_in_schema not in coded
-    ]
-    if texts:
-        longest, size = max(1, *(chunk.total_uncompressed_size for chunk in texts)), 0
-        n_rows = min(256, MAX_UNPACKED_BYTES // longest)
-        names = list({chunk.path_in_schema for chunk in texts})
-        for block in file.iter_batches(n_rows, columns=names, use_threads=False):
-            check_unpacked(size := size + block.nbytes)
 
 
 def _read_npz(path: Path, label: str | None) -> Sheet:

@@ -10,7 +10,7 @@ from safetensors.torch import load_model
 from torch import nn
 from torch.export.passes import move_to_device_pass
 
-from sapper.cli.files import check_zip, reading
+from sapper._reading import check_zip, reading
 from sapper.errors import InputError, first_line, listing
 
 

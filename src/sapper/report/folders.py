@@ -1,15 +1,17 @@
 """What every saved result has: a page, and a JSON document that names its format."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
 import pyarrow as pa
+from pyarrow import parquet
 
 from sapper._files import StrPath
+from sapper._reading import check_parquet, check_zip, checked_size
 from sapper._version import __version__
 from sapper.errors import InputError, first_line
 from sapper.report import values
@@ -17,7 +19,7 @@ from sapper.report import values
 REPORT, RESULT = "report.html", "result.json"
 _DAMAGE = (
     OSError, EOFError, BadZipFile, ValueError, TypeError,
-    LookupError, AttributeError, RecursionError, pa.ArrowException,
+    LookupError, AttributeError, RecursionError, MemoryError, pa.ArrowException,
 )  # fmt: skip
 
 
@@ -34,12 +36,30 @@ def write_document(folder: Path, document: Mapping[str, Any]) -> None:
         file.write("\n}\n")
 
 
+def within_limits(path: Path, columns: Sequence[str | None] = (None,), coded: Sequence[str] = ()) -> Path:
+    """A saved npz or Parquet file, if it unpacks to no more than the limit beyond its own size.
+
+    Given `columns`, each of those has the limit to itself. Those in `coded` will be read as dictionaries.
+    """
+    if not path.is_file():
+        raise OSError(f"there is no file {path.name}")
+    size = checked_size(path)
+    if path.suffix == ".npz":
+        check_zip(path, size)
+    else:
+        with parquet.ParquetFile(path, read_dictionary=coded) as file:
+            for column in columns:
+                check_parquet(file, column, size)
+    return path
+
+
 @contextmanager
 def document_in(directory: StrPath, kind: str, newest: int) -> Iterator[dict[str, Any]]:
     """The document of a saved ``"audit"`` or ``"poisoning"``. Errors that are raised meanwhile name the folder."""
     try:
         if not (path := Path(directory, RESULT)).is_file():
             raise InputError(f"expected a folder that holds the {RESULT} of a saved {kind}")
+        checked_size(path)
         document = json.loads(path.read_bytes())
         found = document.get("format") if isinstance(document, dict) else None
         if found != f"sapper-{kind}":

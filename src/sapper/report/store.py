@@ -18,7 +18,7 @@ from sapper._types import Array
 from sapper.auditing.result import ROW_FIELDS, AuditResult, PlanEntry
 from sapper.errors import InputError
 from sapper.report import audit_page, evasions, pictures, sequences, spreadsheet, values, witnesses
-from sapper.report.folders import REPORT, RESULT, document_in, write_document, write_page
+from sapper.report.folders import REPORT, RESULT, document_in, within_limits, write_document, write_page
 from sapper.threat import Threat
 from sapper.threat.tensors import on_host
 
@@ -112,8 +112,11 @@ def _with_witnesses(result: AuditResult, document: dict[str, Any], folder: Path)
         fits &= layout["files"] is None or len(layout["files"]) == shape[0]
     else:
         adversarial = witnesses.read(layout, folder)
-        changes = parquet.read_table(folder / CHANGES, read_dictionary=_TEXTS)
-        changes = changes.select(_CHANGES.names + [_POSITION.name] * (_POSITION.name in changes.column_names))
+        # Each cell of the rows may have changed, so one column of the changes may be as large as all of those.
+        names = [*_CHANGES.names, _POSITION.name]
+        path = within_limits(folder / CHANGES, names, _TEXTS)
+        names = names if _POSITION.name in parquet.read_schema(path).names else _CHANGES.names
+        changes = parquet.read_table(path, columns=names, read_dictionary=_TEXTS)
         owners = changes["row"].to_numpy()
         describe = partial(_describe, changes.drop_columns("row"), owners, document["categorical"])
         fits = np.array_equal(pd.unique(owners), np.flatnonzero(result.status == "evaded"))

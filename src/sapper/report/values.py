@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sapper._reading import check_unpacked
 from sapper._types import Array
 
 # Kind: its type, the way to JSON and the way back. A subclass comes before its parent.
@@ -67,6 +68,7 @@ def dump_array(array: Array) -> list[Any]:
 
 
 def restore_array(stored: list[Any], dtype: Any) -> Array:
+    check_unpacked(len(stored) * np.dtype(dtype).itemsize)
     return np.fromiter(map(restore, stored), dtype=object, count=len(stored)).astype(dtype)
 
 

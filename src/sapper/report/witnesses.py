@@ -8,6 +8,7 @@ import pandas as pd
 from scipy import sparse
 
 from sapper.report import sequences, values
+from sapper.report.folders import within_limits
 from sapper.threat.pairs import Pairs
 
 PARQUET, NPZ = "witnesses.parquet", "witnesses.npz"
@@ -31,15 +32,15 @@ def write(rows: Any, folder: Path) -> dict[str, Any]:
 
 def read(layout: dict[str, Any], folder: Path) -> Any:
     if layout["kind"] == "sparse":
-        rows = sparse.load_npz(folder / NPZ)
+        rows = sparse.load_npz(within_limits(folder / NPZ))
         rows.check_format(full_check=True)
         return rows.asformat(layout["format"])
     if layout["kind"] == "sequence":
-        return sequences.read(layout, folder / PARQUET)
+        return sequences.read(layout, within_limits(folder / PARQUET))
     if layout["kind"] == "array":
-        with (folder / NPZ).open("rb") as file:
+        with within_limits(folder / NPZ).open("rb") as file:
             return np.load(file, allow_pickle=False)["adversarial"]
-    stored = pd.read_parquet(folder / PARQUET)
+    stored = pd.read_parquet(within_limits(folder / PARQUET))
     columns = [_restored(stored.iloc[:, c], recipe) for c, recipe in enumerate(layout["types"])]
     frame = pd.DataFrame(dict(enumerate(columns)), copy=False)
     frame.columns, frame.index = (values.restore_index(layout[axis]) for axis in ("columns", "index"))
@@ -52,7 +53,7 @@ def write_pairs(pairs: Pairs, folder: Path) -> dict[str, Any]:
 
 
 def read_pairs(folder: Path) -> Pairs:
-    with (folder / NPZ).open("rb") as file:
+    with within_limits(folder / NPZ).open("rb") as file:
         return Pairs(**np.load(file, allow_pickle=False))
 
 
