@@ -11,6 +11,12 @@ def loader(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
     def load(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(import_module(f"{package}.{homes[name]}"), name)
+        try:
+            return getattr(import_module(f"{package}.{homes[name]}"), name)
+        except ModuleNotFoundError as error:
+            if error.name != "torch":
+                raise
+            advice = "install that with: pip install 'sapper[torch]'"
+            raise ModuleNotFoundError(f"{package}.{name} needs torch; {advice}", name="torch") from None
 
     return load

@@ -1,7 +1,9 @@
+import io
 import json
 import shlex
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +34,12 @@ def run(tmp_path, monkeypatch, capfd):
         return (main(shlex.split(command)), *capfd.readouterr())
 
     return run
+
+
+def test_init_writes_to_a_stream_that_takes_only_text(run):
+    with redirect_stdout(io.StringIO()) as stream:
+        assert main(["init", "rows.csv", "--label", "y"]) == 0
+    assert stream.getvalue() == run("init rows.csv --label y")[1]
 
 
 def test_init_then_audit_finds_the_known_costs(run):

@@ -194,11 +194,14 @@ sys.meta_path.insert(0, Absent())
 import sapper, sapper.cli
 sapper.AuditResult.load("report").save("again")
 print([int(sapper.cli.main(["audit", model, "rows.npz", "--trust-pickle"])) for model in ("net.py:Net", "net.pt2")])
+sapper.hardening.train
 """
     Path("net.pt2").write_text("x")
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "[2, 2]\n", done.stderr
-    assert [line.endswith("pip install 'sapper[torch]'") for line in done.stderr.splitlines()] == [True] * 2
+    first, second, *_, last = done.stderr.splitlines()
+    assert all(line.endswith("pip install 'sapper[torch]'") for line in (first, second, last))
+    assert "sapper.hardening.train needs torch" in last
 
 
 def test_the_layout_follows_the_model_and_is_never_guessed():

@@ -105,7 +105,8 @@ def init(
     with aside():
         draft, notes = draft_threat(Source(data, label, ignore or (), decimal, text, resize))
     tell(*notes)
-    typer.echo(draft.encode(), nl=False)  # TOML is UTF-8 whatever the locale
+    # TOML is UTF-8 whatever the locale, unless the stream takes only text.
+    typer.echo(draft.encode() if hasattr(sys.stdout, "buffer") else draft, nl=False)
     return Exit.DONE
 
 
