@@ -1,18 +1,21 @@
 """The default learner of a copy, on models whose form is known."""
 
 import pickle
+import tracemalloc
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy.optimize import minimize
 from scipy.sparse import csr_matrix
-from scipy.special import expit
+from scipy.special import expit, softmax
+from sklearn import config_context
 from sklearn.base import clone
 from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
 
 from sapper.privacy import extract
-from sapper.privacy.copier import _SHRINK, _weights
+from sapper.privacy.copier import _MOST_LABELS, _SHRINK, _Plane, _weights
 
 POOL, TEST = np.random.default_rng(0).normal(size=(2, 600, 12))
 
@@ -86,3 +89,48 @@ def test_a_copy_can_be_fitted_again_to_plain_labels():
     learner = clone(extract(plane, POOL, 8, test=TEST).model)
     names = np.array(["no", "yes"])
     assert learner.fit(POOL, names[1 * plane(POOL)]).score(TEST, names[1 * plane(TEST)]) > 0.95
+
+
+def test_transformers_may_be_set_to_give_frames():
+    with config_context(transform_output="pandas"):
+        framed = extract(plane, POOL, 7, test=TEST)
+    assert framed.fidelity == extract(plane, POOL, 7, test=TEST).fidelity
+
+
+def test_names_and_times_do_not_get_a_column_each():
+    X = pd.DataFrame({"kind": list("xyz") * 200, "id": pd.Series(range(600)).map(str)})
+    X["time"] = pd.date_range("2020", periods=600, freq="h")
+    copy = extract(lambda X: X["kind"].to_numpy() == "x", X, 25)
+    assert copy.model[0].transform(X).shape[1] == 5
+    assert copy.fidelity == 1
+
+
+def test_the_rows_of_a_fit_do_not_grow_with_the_classes(monkeypatch):
+    sizes, fit, shares = [], LogisticRegression.fit, softmax(POOL[:, :2] @ TEST[:30, :2].T, axis=1)
+
+    def counted(self, X, y, sample_weight=None):
+        sizes.append(len(X))
+        return fit(self, X, y, sample_weight)
+
+    monkeypatch.setattr(LogisticRegression, "fit", counted)
+    said = _Plane().fit(POOL[:, :2], shares).shares(POOL[:, :2])
+    assert sizes == [_MOST_LABELS * len(POOL)]
+    assert np.mean(said.argmax(axis=1) == shares.argmax(axis=1)) > 0.6
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize(("classes", "members"), [(2, 4), (6, 3)])
+def test_wide_rows_of_many_classes_get_no_steps(classes, members):
+    X = np.random.default_rng(0).normal(size=(60, 200))
+    copy = extract(lambda X: X[:, :classes].argmax(axis=1), X[:30], 6, test=X[30:])
+    assert len(clone(copy.model).fit(X, X[:, :classes].argmax(axis=1))[-1].weights_) == members
+
+
+def test_a_copy_predicts_a_large_pool_in_little_memory():
+    copy, X = extract(steps, POOL, 7, test=TEST).model, np.tile(POOL, (100, 1))
+    tracemalloc.start()
+    shares = copy.predict_proba(X)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * X.nbytes
+    assert np.allclose(shares, np.tile(copy.predict_proba(POOL), (100, 1)))

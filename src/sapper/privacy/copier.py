@@ -18,9 +18,11 @@ from sklearn.utils.validation import has_fit_parameter
 from sapper._types import Array
 from sapper.attacks.surrogate import encoder
 from sapper.threat.space import Space
-from sapper.threat.table import is_numeric
+from sapper.threat.table import is_numeric, row_blocks
 
 _POOL_ROWS, _MOST_STEPPED = 10_000, 1000
+#: Steps are left out beyond this many weights, and a row teaches only its likeliest labels. Time grows with both.
+_MOST_WEIGHTS, _MOST_LABELS = 4000, 5
 _QUANTILES = np.arange(0.5, 6) / 6
 _FOLDS, _ENOUGH = 3, 300
 #: The variance of a logistic member's log-odds, before any answer. Scores are cleaner than labels, and earn more trust.
@@ -29,12 +31,14 @@ _SPREAD, _TRUST = 50.0, 10.0
 _SHRINK = 30.0
 
 
-def copier(space: Space, pool: Array, seed: int) -> Pipeline:
+def copier(space: Space, pool: Array, queries: int, seed: int) -> Pipeline:
     """An unfitted `Blend`, behind the scaling and the steps that the pool suggests. Those need no answers."""
     table, rows = space.codec.table, space.decode(pool[:_POOL_ROWS])
     front = StandardScaler(with_mean=not table.is_sparse)
     if space.gaps.any() or not table.dtype_is(is_numeric).all():
         front = encoder(space, np.arange(table.n_columns), [front])
+        # Categories too rare to be asked about, such as names and times, share one column.
+        front.set_params(text__min_frequency=max(min(len(pool), _POOL_ROWS) // (2 * queries), 2))
     seen = _tamed(front.fit_transform(rows))
     steps = None
     if not issparse(seen) and seen.shape[1] <= _MOST_STEPPED:
@@ -78,15 +82,21 @@ class Blend(ClassifierMixin, BaseEstimator):
         return self
 
     def predict_proba(self, X: Any) -> Array:
-        X = _tamed(X)
-        said = [*(member.shares(X) for member in self.members_), self.forest_.predict(X)]
-        return np.average(said, axis=0, weights=self.weights_)
+        X, width = _tamed(X), len(self.classes_) + (0 if issparse(X) else X.shape[1])
+        return np.vstack([self._shares(X[rows]) for rows in row_blocks(X.shape[0], width)])
 
     def predict(self, X: Any) -> Array:
         return self.classes_[self.predict_proba(X).argmax(axis=1)]
 
+    def _shares(self, X: Any) -> Array:
+        said = [*(member.shares(X) for member in self.members_), self.forest_.predict(X)]
+        return np.average(said, axis=0, weights=self.weights_)
+
     def _members(self) -> list["_Plane"]:
-        return [_Plane(), _Network(self.seed), *([_Steps(*self.steps)] if self.steps else [])]
+        members = [_Plane(), _Network(self.seed)]
+        if self.steps and len(self.steps[0]) * (len(self.classes_) - 1) <= _MOST_WEIGHTS:
+            members.append(_Steps(*self.steps))
+        return members
 
 
 def _weights(said: Array, shares: Array) -> Array:
@@ -109,7 +119,8 @@ class _Plane:
         soft = shares.max(axis=1).min() < 1
         model = self.learner(X, _TRUST if soft else 1.0)
         if soft and has_fit_parameter(model, "sample_weight"):
-            rows, label = np.nonzero(shares > 1e-4 * self.mean)
+            likeliest = np.argsort(np.argsort(-shares, axis=1), axis=1) < _MOST_LABELS
+            rows, label = np.nonzero(likeliest & (shares > 1e-4 * self.mean))
             self.model = model.fit(X[rows], label, sample_weight=shares[rows, label])
         else:
             self.model = model.fit(X, shares.argmax(axis=1))
@@ -149,7 +160,8 @@ class _Steps(_Plane):
         return super().fit(self._terms(X), shares)
 
     def shares(self, X: Any) -> Array:
-        return super().shares(self._terms(X))
+        shares, blocks = super().shares, row_blocks(len(X), 8 * len(self.room))  # that stay in cache
+        return np.vstack([shares(self._terms(X[rows])) for rows in blocks])
 
     def _terms(self, X: Array) -> Array:
         return np.hstack([X[:, self.stepped] > self.levels, X[:, self.sloped] / 2]) * self.room
@@ -157,4 +169,4 @@ class _Steps(_Plane):
 
 def _tamed(X: Any) -> Any:
     """Standardised cells, within five deviations. A few far beyond that would steer a fit to so few rows."""
-    return X if issparse(X) else np.clip(X, -5, 5)
+    return X if issparse(X) else np.asarray(X).clip(-5, 5)

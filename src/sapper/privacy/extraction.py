@@ -76,7 +76,7 @@ def extract(
         spent, query = meter.count, meter.around(asking(oracle, space, scores=scores))
         rules, left = compile_rules((), space), queries - paid - spent
         given = Surrogate(None, learner=learner, seed=seed)
-        learner = copier(space, pool, seed) if learner is None else given.assembled(space)
+        learner = copier(space, pool, queries, seed) if learner is None else given.assembled(space)
         try:
             fitted = learn_by_queries(learner, query, rules, pool, left, _ROUNDS, rng, by_doubt=True)
         except InputError as error:
