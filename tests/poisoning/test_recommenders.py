@@ -17,7 +17,6 @@ from sapper.poisoning import (
     poison_recommender,
 )
 from sapper.poisoning.recommenders.factors import filled
-from sapper.poisoning.recommenders.profiles import Forger
 from sapper.poisoning.recommenders.utility import Utility
 
 SMALL = AlternatingMinimization(3, 3.0)
@@ -230,19 +229,6 @@ def test_nothing_is_users_by_items():
 def test_bad_input(options, message):
     with pytest.raises(InputError, match=message):
         attack(**options)
-
-
-def test_the_second_sampler_starts_where_the_draws_of_the_first_end(monkeypatch):
-    states, mimic = [], Forger.mimic
-
-    def watched(self, start, rng, deadline):
-        before, found = rng.bit_generator.state, mimic(self, start, rng, deadline)
-        states.extend([before, rng.bit_generator.state])
-        return found
-
-    monkeypatch.setattr(Forger, "mimic", watched)
-    attack(X=stars(20, 12), budget=2, push=5, mimic=True, n_jobs=1)
-    assert states[0] != states[1] == states[2]
 
 
 @pytest.mark.parametrize("limit", [0, None])

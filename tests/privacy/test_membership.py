@@ -133,6 +133,17 @@ def test_lighter_shadows_find_as_much_and_a_search_is_not_run_again():
     assert light.auc > max(full.auc - 0.02, full.attacks["loss"] + 0.02)
 
 
+@pytest.mark.parametrize("last", [RandomForestClassifier(max_depth=2), LogisticRegression()])
+def test_a_pipeline_that_cannot_be_cloned_is_attacked_without_shadows(last):
+    class Stubborn(StandardScaler):
+        def __sklearn_clone__(self):
+            raise RuntimeError("Cannot clone object")
+
+    leak = membership(make_pipeline(Stubborn(), last).fit(*INSIDE), INSIDE, OUTSIDE)
+    assert leak.shadows == 0
+    assert "No shadow model" in leak.notes[0]
+
+
 def test_the_cost_of_evasion_finds_more_than_the_label_does():
     inside, outside = rows(60, 0, 20), rows(60, 1, 20)
     leak = membership(KNeighborsClassifier(1).fit(*inside).predict, inside, outside, queries=60)

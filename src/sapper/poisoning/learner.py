@@ -51,7 +51,7 @@ class Learner:
             y = X.new_tensor(y, dtype=None if classes is None else sys.modules["torch"].int64)
         if not hasattr(self.estimator, "fit"):
             return Fitted(guarded(self.estimator, X, y), classes)
-        model = seeded_clone(self.estimator, self.seed)
+        model = guarded(seeded_clone, self.estimator, self.seed)
         guarded(model.fit, X, y)
         return Fitted(model, classes)
 

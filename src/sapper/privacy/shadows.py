@@ -11,7 +11,7 @@ from sklearn.pipeline import Pipeline
 
 from sapper._spread import spread
 from sapper._types import Array
-from sapper.poisoning.learner import Learner, where_to_fit
+from sapper.poisoning.learner import Learner, guarded, where_to_fit
 from sapper.privacy.access import Study
 from sapper.threat.tensors import is_tensor
 
@@ -80,7 +80,7 @@ def stand_in(model: Any) -> Any:
     if trees < _TREES or rate > _RATE or aliased or settings.get("boosting_type") == "rf":
         return model
     changes = {size: trees // 2} | ({"learning_rate": 2 * rate} if "learning_rate" in settings else {})
-    return clone(model).set_params(**{route + name: value for name, value in changes.items()})
+    return guarded(clone, model).set_params(**{route + name: value for name, value in changes.items()})
 
 
 def _training(study: Study, inside: Array, rng: np.random.Generator) -> Array:

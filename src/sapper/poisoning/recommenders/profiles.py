@@ -114,11 +114,6 @@ class Forger:
                 state += np.sqrt(_BETA * (1 - _BETA / 4)) * rng.normal(size=state.shape)
         return best
 
-    def skip_mimic(self, rng: np.random.Generator) -> None:
-        """Draw what a whole run of `mimic` does, so that the next run need not wait for it."""
-        for _ in range(2 * (_STEPS + 1)):
-            rng.normal(size=(self.count, self.real.ratings.shape[1]))
-
     @property
     def _fillers(self) -> int:
         return self.length - len(self.utility.targets)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping
-from copy import deepcopy
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -80,7 +79,7 @@ def poison_recommender(
         if count:
             starts = forger.starts(rng)
             seconds = (run.deadline - time.perf_counter()) / len(starts)
-            searches = [(_Attack.search, start, rng, k, seconds) for k, start in enumerate(starts)]
+            searches = [(_Attack.search, start, [seed, k + 1], seconds) for k, start in enumerate(starts)]
             # The baseline keeps the other workers busy while the few searches last.
             done = list(share([*searches, *((_Attack.judge, d[:size]) for size in sizes[1:] for d in draws)]))
             found, by_chance = done[: len(starts)], done[len(starts) :]
@@ -119,12 +118,10 @@ class _Attack:
     mimic: bool
 
     def search(
-        self, start: Profiles, rng: np.random.Generator, turn: int, seconds: float
+        self, start: Profiles, seed: list[int], seconds: float
     ) -> tuple[dict[str, float], sparse.csr_array, bool]:
         """The figures of the fake users that one start leads to, those users, and whether time ran out."""
-        forger, rng, end = self.forger, deepcopy(rng), time.perf_counter() + seconds
-        for _ in range(turn if self.mimic else 0):
-            forger.skip_mimic(rng)
+        forger, rng, end = self.forger, np.random.default_rng(seed), time.perf_counter() + seconds
         found = (forger.mimic if self.mimic else forger.ascend)(start, rng, end)
         fake, late = found.matrix(self.ratings.matrix.shape[1]), time.perf_counter() >= end
         return self.judge(fake), fake, late
