@@ -91,9 +91,9 @@ def leak(function, **options):
     )
 
 
-def extract(size):
+def extract(size, learner=None):
     victim = fitted(FOREST, size).predict
-    return partial(privacy.extract, victim, data(size)[0], queries=size.rows // 4, learner=LOGISTIC)
+    return partial(privacy.extract, victim, data(size)[0], queries=size.rows // 4, learner=learner)
 
 
 def invert(size):
@@ -153,7 +153,9 @@ PRIVACY = [
     Case("`membership`", leak(privacy.membership, shadows=4), rows=500),
     Case("`membership`", leak(privacy.membership, shadows=4), columns=10, rows=500),
     Case("`infer_attribute`", leak(privacy.infer_attribute, column=0), rows=50),
-    Case("`extract`", extract, rows=1000),
+    Case("`extract`", extract, rows=200),
+    Case("`extract`", extract, columns=5, rows=400),
+    Case("`extract`, a given learner", partial(extract, learner=LOGISTIC), rows=1000),
     Case("`invert`", invert, rows=3000),
     Case("`invert`", invert, classes=3, rows=1000, training=1000),
     Case("`sponge`", sponge, rows=300),
