@@ -235,3 +235,28 @@ def test_a_natural_value_is_kept_though_it_stands_apart(tenths, value):
     X, y = line(500)
     y = np.where(np.arange(500) % 10 < tenths, value, np.exp(5 + y / 8))
     assert sapper.sanitize(Ridge(), X, y).inliers.mean() > 0.97
+
+
+@pytest.mark.parametrize("spread", [np.exp, np.square, lambda x: 0.3 + 5 * (x > 0.8)])
+def test_uneven_noise_is_not_poison_and_does_not_hide_it(spread):
+    X, y = line(1000)
+    y += spread(X[:, 3]) * np.random.default_rng(1).normal(size=1000)
+    assert sapper.sanitize(Ridge(), X, y).inliers.mean() > 0.985
+    y[:100] += 5 + 15 * spread(X[:100, 3])
+    kept = sapper.sanitize(Ridge(), X, y).inliers
+    assert kept[:100].mean() < 0.15
+    assert kept[100:].mean() > 0.97
+
+
+def test_many_classes_do_not_widen_the_models_and_their_flips_are_caught(monkeypatch):
+    rng, y, widths = np.random.default_rng(0), np.arange(600) % 50, set()
+    X = rng.normal(size=(600, 6)) + 6 * rng.normal(size=(50, 6))[y]
+    y[:50] = np.roll(y[:50], 1)
+    fit = Logistic.__call__
+    monkeypatch.setattr(
+        Logistic, "__call__", lambda self, X, *rest: widths.add(X.shape[1]) or fit(self, X, *rest)
+    )
+    kept = sapper.sanitize(KNeighborsClassifier(), X, y).inliers
+    assert max(widths) < 30
+    assert kept[:50].mean() < 0.1
+    assert kept[50:].mean() > 0.98

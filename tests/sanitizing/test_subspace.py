@@ -7,7 +7,7 @@ from scipy import sparse
 from sklearn.linear_model import LinearRegression
 
 from sapper import InputError
-from sapper.sanitizing import RobustSubspace, TrimmedPCR
+from sapper.sanitizing import RobustSubspace, TrimmedPCR, subspace
 
 
 def gap(basis, other):
@@ -78,3 +78,11 @@ def test_trimmed_pcr_matches_exhaustive_search_and_finds_the_true_weights():
     assert np.allclose(model.coef_, fits[best][0] @ basis)
     assert np.allclose(model.coef_, w, atol=0.02)
     assert np.allclose(model.to_sklearn().predict(frame), X @ model.coef_ + model.intercept_)
+
+
+def test_more_rows_take_no_more_steps(monkeypatch):
+    sizes, fit = [], subspace._subspace
+    monkeypatch.setattr(subspace, "_subspace", lambda X, *rest: sizes.append(len(X)) or fit(X, *rest))
+    for n in (200, 10_000):
+        RobustSubspace(3).fit(np.random.default_rng(0).random((n, 10)))
+    assert sizes.count(8000) < 1.5 * sizes.count(160)

@@ -21,6 +21,7 @@ from sapper.sanitizing.points import (
     without_flagged,
     without_worst,
 )
+from sapper.sanitizing.rare import genuine_rows
 from sapper.sanitizing.training import Training
 from sapper.threat.threat import is_number
 
@@ -87,6 +88,7 @@ class NeighborFilter(Sanitizer):
 
     The paper relabels them, and repeats; this makes one pass. In regression a row is dropped if its label lies over
     three robust standard deviations from the median of its neighbours'. Poison in a tight cluster vouches for itself.
+    A rare class is outvoted wherever it overlaps another, so it loses only strays (see `sapper.sanitizing.rare`).
 
     Args:
         estimator: A classifier, a regressor or a pipeline. It is cloned.
@@ -127,7 +129,10 @@ class NeighborFilter(Sanitizer):
         scores = np.zeros(len(label))
         for other in near.T:
             scores = np.maximum(scores, (near == other[:, None]).mean(axis=1) * (other != label))
-        return scores, without_flagged(scores, scores >= self.agreement, most)
+        flagged = scores >= self.agreement
+        for rows in genuine_rows(training):
+            flagged[rows] = False
+        return scores, without_flagged(scores, flagged, most)
 
     def _neighbors(self, X: Any, rng: np.random.Generator) -> Array:
         n = X.shape[0]

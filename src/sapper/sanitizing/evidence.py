@@ -11,7 +11,7 @@ from sapper.sanitizing.views import typical
 
 _BINS = 256
 _FREEDOM = 4  # of the residuals' t distribution
-_SIGNIFICANT = 3.0  # a gain in log-likelihood that chance gives to one clean table in a hundred
+SIGNIFICANT = 3.0  # a gain in log-likelihood that chance gives to one clean table in a hundred
 
 
 def shortfall(scores: Array, label: Array) -> Array:
@@ -31,7 +31,7 @@ def has_wrong_labels(short: Array) -> bool:
         p = floor + (1 - 2 * floor) * chance
         return np.log(np.where(wrong, p, 1 - p)).sum(axis=1).max()
 
-    return max(map(likelihood, (0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3))) - likelihood(1e-3) > _SIGNIFICANT
+    return max(map(likelihood, (0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3))) - likelihood(1e-3) > SIGNIFICANT
 
 
 def surprise(y: Array, said: Array, clean: Array, poison: Array) -> Array:
@@ -81,3 +81,22 @@ def is_curve(y: Array, said: Array, suspect: Array, distances: Array, neighbours
         if agreed.sum() > 0.75 * side.sum() and 0.7 * room <= np.median(distances[agreed, -1]) <= 1.5 * room:
             curve |= side & ((~suspect[neighbours[agreed]]).mean() > 0.02)
     return curve
+
+
+def is_noise(misses: Array, suspect: Array, ranks: Array) -> Array:
+    """Which suspects lie where all the rows miss by more, as when a column makes the noise larger.
+
+    The rows are cut into bands by the size of miss that their columns predict. Poison pulls a band one way, or leaves a
+    gap about 0, so a band must miss on both sides, and often by little. Spreads are standard deviations if normal.
+    """
+    noise, sizes = np.zeros(len(misses), dtype=bool), np.abs(misses)
+    if not suspect.any() or suspect.all():
+        return noise
+    causes = np.hstack([ranks, np.abs(ranks), ranks - ranks.clip(-0.35, 0.35)])
+    expected = ridge(causes, np.log(sizes + typical(misses))[:, None], np.ones(len(misses)))[:, 0]
+    usual = np.median(sizes[~suspect]) / 0.675
+    for band in np.array_split(np.argsort(expected), np.clip(len(misses) // 30, 1, 40)):
+        (low, high), (small, large) = (np.quantile(v[band], [0.2, 0.8]) for v in (misses, sizes))
+        if (spread := min(-low / 0.84, high / 0.84, small / 0.25)) > 1.5 * usual and small < 0.4 * large:
+            noise[band] = sizes[band] < 6 * spread
+    return noise & suspect

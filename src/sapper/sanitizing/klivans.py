@@ -10,6 +10,7 @@ from sapper._types import Array
 from sapper.hardening.linear import LinearClassifier
 from sapper.sanitizing.base import Sanitizer, removable
 from sapper.sanitizing.points import top_directions, without_flagged
+from sapper.sanitizing.rare import genuine_rows
 from sapper.sanitizing.training import Training
 
 
@@ -33,10 +34,11 @@ class KlivansFilter(Sanitizer):
 
     From Klivans, Long and Servedio (2009); Algorithm 7.9 of Vorobeychik and Kantarcioglu (2018), with each round taking
     up what the last one left. Of n rows on the unit sphere in m dimensions, one goes if its squared projection is
-    ``factor * log(n) / m`` or more. Theorem 7.2 is for that case, with `AveragingClassifier`. Labels are not looked at.
+    ``factor * log(n) / m`` or more. Theorem 7.2 is for that case, with `AveragingClassifier`.
 
     Departures, for other rows: ``1 / m`` becomes the median squared length over m, or the median squared projection
-    if that is more, and no more than the share `contamination` is dropped.
+    if that is more, and no more than the share `contamination` is dropped. A rare class may lie far out as a whole,
+    so its rows, bar strays (see `sapper.sanitizing.rare`), have their own median squared projection if that is more.
 
     Args:
         estimator: A classifier, a regressor or a pipeline. It is cloned.
@@ -60,11 +62,14 @@ class KlivansFilter(Sanitizer):
         X, n = training.features, len(training)
         keep, unit = n - removable(self.contamination, n), np.median(row_norms(X, squared=True)) / X.shape[1]
         scores, kept = np.zeros(n), np.ones(n, dtype=bool)
+        rare = [np.isin(np.arange(n), rows) for rows in genuine_rows(training)]
         while True:
             left = X[kept]
             along = (left @ top_directions(left)[0]) ** 2
-            limit = self.factor * np.log(n) * (max(unit, np.median(along)) or along.mean())
-            scores[kept] = along / (limit or np.inf)
+            usual = np.full(len(along), max(unit, np.median(along)) or along.mean() or np.inf)
+            for members in filter(np.any, (members[kept] for members in rare)):
+                usual[members] = np.maximum(usual[members], np.median(along[members]))
+            scores[kept] = along / (self.factor * np.log(n) * usual)
             staying = without_flagged(along, scores[kept] >= 1, len(along) - keep)
             if staying.all():
                 return scores, kept

@@ -26,6 +26,11 @@ def ridge(X: Array, target: Array, weights: Array, penalty: float | None = None)
     return min(fits, key=lambda said: (weights @ np.abs(said - target)).sum())
 
 
+def penalty_for(X: Array) -> float:
+    """That of a `Logistic` which judges the labels of these rows."""
+    return min(X.shape[1] / 4, len(X) / 100, 10)
+
+
 class Logistic:
     """Logistic regression on targets from 0 to 1. Each call starts from the fit of the last.
 

@@ -12,8 +12,9 @@ from sklearn.utils import get_tags
 from sapper._arguments import require_count
 from sapper._types import Array
 from sapper.errors import InputError, first_line
-from sapper.sanitizing.base import Sanitizer, removable
+from sapper.sanitizing.base import Sanitizer, lowest, removable
 from sapper.sanitizing.points import groups, labelled_points, without_flagged
+from sapper.sanitizing.rare import genuine_rows
 from sapper.sanitizing.training import Training
 from sapper.threat.threat import is_number
 
@@ -30,7 +31,8 @@ class OutlierFilter(Sanitizer):
         estimator: A classifier, a regressor or a pipeline. It is cloned.
         detector: One that follows scikit-learn, as those of `sapper.detectors` do. Default: an isolation forest. A
             detector of strings is given the texts themselves.
-        contamination: The most to drop, as a share of the rows.
+        contamination: The most to drop, as a share of the rows, and of a rare class besides its strays (see
+            `sapper.sanitizing.rare`).
         random_state: A whole number that seeds the estimator and the detector if they have no seed.
 
     Attributes:
@@ -51,7 +53,10 @@ class OutlierFilter(Sanitizer):
         for rows in groups(training):
             if len(rows) >= _FEWEST:
                 scores[rows] = _abnormality(detection, rows, rows)
-        return scores, without_flagged(scores, scores > 0, most)
+        flagged = scores > 0
+        for rows in genuine_rows(training):
+            flagged[rows] &= ~lowest(scores[rows], len(rows) - removable(self.contamination, len(rows)))
+        return scores, without_flagged(scores, flagged, most)
 
 
 class Micromodels(Sanitizer):

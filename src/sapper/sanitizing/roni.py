@@ -15,6 +15,7 @@ from sapper.errors import InputError
 from sapper.models.encoder import dense
 from sapper.poisoning.learner import Fitted, guarded, where_to_fit
 from sapper.sanitizing.base import TrustingSanitizer
+from sapper.sanitizing.rare import genuine_rows
 from sapper.sanitizing.training import Training
 from sapper.sanitizing.updates import updater, with_ones
 from sapper.threat.threat import is_number
@@ -32,7 +33,8 @@ class RONI(TrustingSanitizer):
     From Barreno, Nelson, Joseph and Tygar (2010); Algorithms 7.11 and 7.12 of Vorobeychik and Kantarcioglu (2018).
     Rows are tried one at a time, so poison that harms only in bulk gets through. Departures: the pairs of training
     and quiz rows may overlap one another, harm is by default measured in loss, which small quizzes show far better
-    than errors, and the transformers of a pipeline are fitted once, on all the rows.
+    than errors, and the transformers of a pipeline are fitted once, on all the rows. A row of a rare class, unless
+    it is a stray (see `sapper.sanitizing.rare`), must also pass a threshold that is calibrated on its own class.
 
     Args:
         estimator: A classifier, a regressor or a pipeline. It is cloned.
@@ -87,7 +89,11 @@ class RONI(TrustingSanitizer):
         splits = [(training.last.fit(train), train, quiz) for train, quiz, _ in pairs]
         scores = self._harms(training.last, splits).mean(axis=0)
         self.threshold_ = max(float(np.quantile(scores[calibration], 1 - self.false_alarms)), 0.0)
-        return scores, trusted | (scores <= self.threshold_)
+        kept = trusted | (scores <= self.threshold_)
+        for rows in genuine_rows(training):
+            own = rows[trusted[rows]] if trusted[rows].any() else rows
+            kept[rows] |= scores[rows] <= np.quantile(scores[own], 1 - self.false_alarms, method="higher")
+        return scores, kept
 
     def _harms(self, training: Training, splits: list[tuple[Fitted, Array, Array]]) -> Array:
         """For each split (a fit, its training rows and its quiz) and each row, the rise in loss when the row joins."""

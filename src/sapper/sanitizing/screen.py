@@ -21,6 +21,9 @@ class Screen(TrustingSanitizer):
     it fits, by expectation-maximisation, a model of the clean rows and one of where the suspects gather. Each judges a
     row without having seen it. A suspect whose label fits the clean model is let back in, however odd its place.
 
+    A rare class loses only its strays (see `sapper.sanitizing.rare`) and clumps that do not fit. In regression, a
+    suspect stays if the rows of its kind miss by as much on both sides.
+
     There is no guarantee. A region whose labels were all changed looks like a region that differs by right, and
     `trusted` rows in it are the only remedy. The start allows for poison in up to about a quarter of the rows.
 

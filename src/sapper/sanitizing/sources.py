@@ -11,6 +11,7 @@ from sapper._arguments import require_count
 from sapper._types import Array
 from sapper.errors import InputError
 from sapper.sanitizing.base import Sanitizer, removable
+from sapper.sanitizing.rare import genuine_rows, rare_rows
 from sapper.sanitizing.training import Training
 from sapper.sanitizing.trimmed import trim
 
@@ -25,7 +26,8 @@ class SourceFilter(Sanitizer):
     The trimming loop runs over sources, each with one vote whatever its size. A source's loss is the mean over its
     rows under a fit on other sources that are kept, so none can vouch for itself. A trimmed source is let back in
     unless its loss is over three standard errors above the median of those kept. Honest sources that differ from the
-    rest look the same as malicious ones, and a few bad rows in a large source go unseen.
+    rest look the same as malicious ones, and a few bad rows in a large source go unseen. The losses of a rare class,
+    bar its strays (see `sapper.sanitizing.rare`), are scaled down to those of the common ones.
 
     Args:
         estimator: A classifier, a regressor or a pipeline. It is cloned.
@@ -63,12 +65,18 @@ class SourceFilter(Sanitizer):
         source, names = _coded(sources, len(training))
         count, sizes = len(names), np.bincount(source)
         keep, order = count - removable(self.contamination, count), rng.permutation(count)
+        genuine, common = genuine_rows(training), ~rare_rows(training)
+
+        def usual(losses: Array, rows: Array) -> float:
+            return pd.Series(losses[rows]).groupby(source[rows]).mean().median() + 1e-12
 
         def row_losses(kept: Array) -> Array:
             fold, losses = np.empty(count, dtype=int), np.empty(len(source))
             fold[order[np.argsort(~kept[order], kind="stable")]] = np.arange(count) % self.n_splits
             for held in (fold == f for f in np.unique(fold)):
                 losses[held[source]] = training.losses(training.fit((kept & ~held)[source]), held[source])
+            for rows in genuine:  # a source is not blamed for holding more of a rare class
+                losses[rows] *= min(usual(losses, common) / usual(losses, rows), 1)
             return losses if training.regression else np.minimum(losses, _WORST)
 
         halves = (rng.permutation(count) < max(keep // 2, 2) for _ in range(self.n_init - 1))

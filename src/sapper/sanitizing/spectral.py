@@ -12,7 +12,7 @@ from scipy.special import softmax
 from sapper._arguments import require_count
 from sapper._types import Array
 from sapper.errors import InputError
-from sapper.sanitizing.base import Sanitizer, lowest, removable
+from sapper.sanitizing.base import Sanitizer, removable
 from sapper.sanitizing.points import (
     groups,
     points,
@@ -21,6 +21,7 @@ from sapper.sanitizing.points import (
     with_column,
     without_worst,
 )
+from sapper.sanitizing.rare import Quotas
 from sapper.sanitizing.training import Training, numbers
 from sapper.threat.tensors import on_host, table_of
 
@@ -30,6 +31,7 @@ class Sever(Sanitizer):
 
     From Diakonikolas, Kamath, Kane, Li, Steinhardt and Stewart (2019), as in their experiments: fixed rounds, and
     gradients centred within each class. Their theorem is for a randomised filter, and does not cover this form.
+    Departure: where a class is rare, the classes have `Quotas`, and less than the share may go.
 
     The gradient is that of the squared error, or the log loss of the class scores, in the weights and intercept of a
     linear layer on the features. It is the true one for least squares and logistic regression, and that of the last
@@ -56,7 +58,8 @@ class Sever(Sanitizer):
     def _sift(self, training: Training, rng: np.random.Generator) -> tuple[Array, Array]:
         require_count(self.n_rounds, "n_rounds")
         n, last = len(training), training.last
-        most, scores, kept = removable(self.contamination, n), np.zeros(n), np.ones(n, dtype=bool)
+        removable(self.contamination, n)
+        quotas, scores, kept = Quotas(training), np.zeros(n), np.ones(n, dtype=bool)
         for done in range(self.n_rounds):
             fitted = last.fit(kept)
             X = with_column(_embedded(fitted.model, training), np.ones(n))
@@ -70,7 +73,8 @@ class Sever(Sanitizer):
                     scores[rows] = spectral_scores(X[rows], slopes[rows])
             left = np.flatnonzero(kept)
             scores[left] /= scores[left].max() or 1.0
-            dropped = left[~lowest(scores[left], n - most * (done + 1) // self.n_rounds)]
+            share = self.contamination * ((done + 1) / self.n_rounds)
+            dropped = kept & ~quotas.choose(np.where(kept, scores, np.inf), share)
             kept[dropped] = False
             scores[dropped] += self.n_rounds - done
         return scores, kept

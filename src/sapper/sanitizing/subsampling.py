@@ -9,6 +9,7 @@ from sapper._arguments import require_count
 from sapper._types import Array
 from sapper.errors import InputError
 from sapper.sanitizing.base import Sanitizer, lowest, removable
+from sapper.sanitizing.rare import Quotas, rare_rows
 from sapper.sanitizing.training import Training
 
 
@@ -17,7 +18,8 @@ class Subsampled(Sanitizer):
 
     From Kearns and Li (1993); Algorithm 7.7 of Vorobeychik and Kantarcioglu (2018). Departures: a fit is judged on the
     rows outside its sample, since its error on its own rewards overfitting. In regression, where one row's error has
-    no bound, the share `contamination` of those errors is left out. Theorem 7.1 needs far more samples.
+    no bound, the share `contamination` of those errors is left out. A rare class counts as much as the largest, in the
+    draws and the errors, and the classes then have `Quotas`. Theorem 7.1 needs far more samples.
 
     Args:
         estimator: A classifier, a regressor or a pipeline. It is cloned.
@@ -53,14 +55,23 @@ class Subsampled(Sanitizer):
         keep = n - removable(self.contamination, n)
         size, errors = self._size(n), np.empty(self.n_draws)
         counted = max(keep - size, 1) if training.regression else n - size
+        weights = np.ones(n)
+        if (rare := rare_rows(training)).any():
+            counts = np.bincount(training.label)
+            weights[rare] = counts.max() / counts[training.label[rare]]
         for draw in range(self.n_draws):
-            sample = rng.permutation(n) < size
+            sample = lowest(-np.log1p(-rng.permutation(n) / n) / weights, size)
             fitted = training.fit(sample)
-            errors[draw] = np.sort(training.errors(fitted)[~sample])[:counted].mean()
+            errors[draw] = (
+                np.sort((weights * training.errors(fitted))[~sample])[:counted].mean()
+                / weights[~sample].mean()
+            )
             if errors[: draw + 1].argmin() == draw:
                 best, chosen = fitted, sample
         self.errors_, scores = errors, training.losses(best)
-        return scores, lowest(scores, keep) if self.refit else chosen
+        if self.refit:
+            chosen = Quotas(training).choose(scores, self.contamination)
+        return scores, chosen
 
     def _size(self, n: int) -> int:
         if self.sample_size is not None:

@@ -22,6 +22,9 @@ from sapper.sanitizing.base import lowest, removable
 from sapper.sanitizing.points import centroid, shifted, squared_distances, top_directions, with_column
 from sapper.sanitizing.trimmed import Trimmed, random_starts, trim
 
+#: Without such a stop, more rows take more steps, each of which swaps a few rows and gains next to nothing.
+_SETTLED = 1e-3
+
 
 class RobustSubspace(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """The subspace of dimension `rank` that best fits the share ``1 - contamination`` of the rows nearest to it.
@@ -95,8 +98,11 @@ class RobustSubspace(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         n, least = X.shape[0], self.rank + self.center
         lengths = squared_distances(X, centroid(X) * self.center)
         starts = chain([lowest(lengths, max(n // 2, least))], random_starts(n, least, self.n_init, rng))
-        best = trim(lambda rows: _residuals(X, *_subspace(X[rows], self.rank, self.center)), starts, keep)
-        return best.kept
+
+        def misses(rows: Array) -> Array:
+            return _residuals(X, *_subspace(X[rows], self.rank, self.center))
+
+        return trim(misses, starts, keep, tol=_SETTLED).kept
 
     def _exact(self, X: Any, keep: int, rng: np.random.Generator) -> Array:
         """Rows are given length 1, which keeps their span, so that neither huge nor tiny poison gains anything."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from sapper._arguments import require_count
 from sapper._types import Array
 from sapper.errors import InputError
 from sapper.poisoning.learner import Refused
-from sapper.sanitizing.base import Sanitizer, lowest, removable
+from sapper.sanitizing.base import Sanitizer, lowest
+from sapper.sanitizing.rare import Quotas
 from sapper.sanitizing.training import Training
 
 
@@ -24,7 +26,15 @@ class Trim:
     n_iter: int
 
 
-def trim(refit: Callable[[Array], Array], starts: Iterable[Array], keep: int, max_iter: int = 50) -> Trim:
+def trim(
+    refit: Callable[[Array], Array],
+    starts: Iterable[Array],
+    keep: int,
+    max_iter: int = 50,
+    *,
+    choose: Callable[[Array], Array] | None = None,
+    tol: float = 0.0,
+) -> Trim:
     """Choose `keep` rows whose own fit gives them the least total loss, by alternating minimisation.
 
     Algorithm 7.17 of Vorobeychik and Kantarcioglu (2018), with restarts. A start is left as soon as it reaches a
@@ -34,18 +44,26 @@ def trim(refit: Callable[[Array], Array], starts: Iterable[Array], keep: int, ma
         refit: From a mask of rows to the loss of every row under the fit to those. A start on which it raises
             `Refused` is passed over, unless all are.
         starts: Masks of any size.
+        choose: From the losses to a mask of `keep` rows. Default: those with the least.
+        tol: A start is also left once a step changes its total by less than this share.
     """
     best, seen, refusal = None, set(), Refused("there is no start")
     for kept in starts:
+        before = np.inf
         try:
             for step in range(1, max_iter + 2):
                 if (key := np.packbits(kept).tobytes()) in seen:
                     break
                 seen.add(key)
                 losses = refit(kept)
-                if kept.sum() == keep and (best is None or losses[kept].sum() < best.objective):
-                    best = Trim(kept, losses, float(losses[kept].sum()), step)
-                kept = lowest(losses, keep)
+                if kept.sum() == keep:
+                    total = float(losses[kept].sum())
+                    if best is None or total < best.objective:
+                        best = Trim(kept, losses, total, step)
+                    if abs(before - total) < tol * total:
+                        break
+                    before = total
+                kept = choose(losses) if choose else lowest(losses, keep)
         except Refused as why:
             refusal = why
     if best is None:
@@ -70,6 +88,8 @@ class Trimmed(Sanitizer):
     TRIM, of Liu et al. (2017) and Jagielski et al. (2018); sections 7.3 and 7.5 of Vorobeychik and Kantarcioglu (2018).
     The search is local, and restarts are compared by loss alone, without the estimator's penalty. The whole share is
     dropped even from clean rows, and poison that is easy to fit is kept: `sapper.sanitize` mends both.
+
+    Departure: where a class is rare, the classes have `Quotas`, and less than the share may go.
 
     Args:
         estimator: A classifier, a regressor or a pipeline. It is cloned.
@@ -102,11 +122,11 @@ class Trimmed(Sanitizer):
     def _sift(self, training: Training, rng: np.random.Generator) -> tuple[Array, Array]:
         require_count(self.n_init, "n_init")
         require_count(self.max_iter, "max_iter")
-        n = len(training)
-        keep = n - removable(self.contamination, n)
+        n, quotas = len(training), Quotas(training)
+        keep, choose = quotas.keep(self.contamination), partial(quotas.choose, share=self.contamination)
         least = min(training.features.shape[1] + 1, keep)
         starts = random_starts(n, least, self.n_init, rng)
-        best = trim(lambda rows: self._losses(training, rows), starts, keep, self.max_iter)
+        best = trim(partial(self._losses, training), starts, keep, self.max_iter, choose=choose)
         self.objective_, self.n_iter_ = best.objective, best.n_iter
         return best.losses, best.kept
 

@@ -54,6 +54,11 @@ class View:
         return both @ np.linalg.eigh(both.T @ both)[1][:, : -_DIRECTIONS - 1 : -1]
 
     @cached_property
+    def extended(self) -> Array:
+        """`smooth` and the `oddities`, with which a linear model can learn a class that lies all round another."""
+        return np.hstack([self.smooth, 3 * self.oddities])
+
+    @cached_property
     def neighbours(self) -> tuple[Array, Array]:
         """The distances to each row's neighbours among the first rows, and their positions, bar the very nearest."""
         points = self.tamed.astype(np.float32)
