@@ -260,3 +260,11 @@ def test_many_classes_do_not_widen_the_models_and_their_flips_are_caught(monkeyp
     assert max(widths) < 30
     assert kept[:50].mean() < 0.1
     assert kept[50:].mean() > 0.98
+
+
+def test_values_on_the_ends_of_the_range_do_not_pass_for_noise():
+    X, y = line(1000)
+    y += (0.3 + 4 * (X[:, 3] > 0)) * np.random.default_rng(1).normal(size=1000)
+    bad = np.flatnonzero(X[:, 3] > 0)[:40]
+    y[bad] = np.where(y[bad] > 0, y.min(), y.max())
+    assert sapper.sanitize(Ridge(), X, y).inliers[bad].mean() < 0.1

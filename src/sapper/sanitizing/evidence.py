@@ -83,13 +83,14 @@ def is_curve(y: Array, said: Array, suspect: Array, distances: Array, neighbours
     return curve
 
 
-def is_noise(misses: Array, suspect: Array, ranks: Array) -> Array:
+def is_noise(y: Array, said: Array, suspect: Array, ranks: Array) -> Array:
     """Which suspects lie where all the rows miss by more, as when a column makes the noise larger.
 
     The rows are cut into bands by the size of miss that their columns predict. Poison pulls a band one way, or leaves a
-    gap about 0, so a band must miss on both sides, and often by little. Spreads are standard deviations if normal.
+    gap about 0, so a band must miss on both sides, and often by little. Values on an end of the range, where poison
+    piles up, are not excused. Spreads are scaled to be the standard deviations of normal noise.
     """
-    noise, sizes = np.zeros(len(misses), dtype=bool), np.abs(misses)
+    noise, misses, sizes = np.zeros(len(y), dtype=bool), y - said, np.abs(y - said)
     if not suspect.any() or suspect.all():
         return noise
     causes = np.hstack([ranks, np.abs(ranks), ranks - ranks.clip(-0.35, 0.35)])
@@ -99,4 +100,4 @@ def is_noise(misses: Array, suspect: Array, ranks: Array) -> Array:
         (low, high), (small, large) = (np.quantile(v[band], [0.2, 0.8]) for v in (misses, sizes))
         if (spread := min(-low / 0.84, high / 0.84, small / 0.25)) > 1.5 * usual and small < 0.4 * large:
             noise[band] = sizes[band] < 6 * spread
-    return noise & suspect
+    return noise & suspect & (y.min() < y) & (y < y.max())

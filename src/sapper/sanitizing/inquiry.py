@@ -138,7 +138,7 @@ class _Inquiry:
         scores = np.maximum(alone, company + misfit - _DOUBT)
         if final and not self.n_classes:
             scores[is_curve(self.label, expected, scores > 0, *self.view.neighbours)] = -1
-            scores[is_noise(self.label - expected, scores > 0, self.view.ranks)] = -1
+            scores[is_noise(self.label, expected, scores > 0, self.view.ranks)] = -1
         return Findings(scores, expected, kind)
 
     def _inputs(self, clean: Array) -> Callable[[int], Array]:
