@@ -91,7 +91,8 @@ class RONI(TrustingSanitizer):
         self.threshold_ = max(float(np.quantile(scores[calibration], 1 - self.false_alarms)), 0.0)
         kept = trusted | (scores <= self.threshold_)
         for rows in genuine_rows(training):
-            own = rows[trusted[rows]] if trusted[rows].any() else rows
+            vouched = np.intersect1d(rows, calibration[trusted[calibration]])
+            own = vouched if vouched.size * self.false_alarms >= 1 else rows  # too few cannot calibrate
             kept[rows] |= scores[rows] <= np.quantile(scores[own], 1 - self.false_alarms, method="higher")
         return scores, kept
 
