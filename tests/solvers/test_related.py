@@ -195,3 +195,49 @@ def test_other_adversaries_agree_with_the_integer_program(fields, norm):
     result, program = audit(model, X, threat), audit(model, X, threat, Milp())
     assert result.exact.all()
     assert ((result.lower <= program.upper) & (program.lower <= result.upper)).all()
+
+
+def plane(X, weights, bias):
+    model = LogisticRegression().fit(pd.concat([X, X]), [0] * len(X) + [1] * len(X))
+    model.coef_, model.intercept_ = np.array([weights], float), np.array([bias], float)
+    return model
+
+
+@pytest.mark.parametrize("methods", [[LinearSolver()], [Milp()], [LinearSolver(), Milp()]], ids=str)
+@pytest.mark.parametrize(
+    ("start", "step", "relation"),
+    [
+        (np.float32(5000), 1, "a < 0.0001"),
+        (2e9, 1, "a < 1e-6"),
+        (3.0, 1, "a < 1e-10"),
+        (3e7, 1, "a < 1e-10"),
+        (3e7, 0, "a < 1e-10"),
+        (3e7, 0, "0 <= a < 1e-10"),
+    ],
+)
+def test_a_threshold_that_rounding_hides_at_the_row_can_be_met_near_zero(start, step, relation, methods):
+    X = pd.DataFrame({"a": [start], "b": [3]}, dtype=type(start))
+    threat = sapper.Threat(
+        bounds=(0, None),
+        step={"a": step, "b": 1} if step else {"b": 1},
+        weights={"a": 1 / float(start)},
+        relations=[f"b >= 1 or {relation}"],
+    )
+    result = audit(plane(X, [0, 1], -0.5), X, threat, *methods)  # both columns must go to 0, for 1 + 3
+    assert result.lower[0] <= 4 <= result.upper[0] * (1 + 1e-6)
+    assert result.exact[0] or len(methods) == 1
+
+
+def test_a_tie_between_decimals_off_the_steps_is_still_ruled_out():
+    X = pd.DataFrame({"a": [100.1, 1000.3], "b": [103.1, 1003.3]})
+    threat = sapper.Threat(step=1, relations=["a < b"])
+    result = audit(plane(X, [1, -1], 0.5), X, threat.replace(budget=10), LinearSolver(), Milp())
+    assert (result.status == "certified").all()
+
+
+@pytest.mark.parametrize("norm", ORDER)
+def test_unbounded_features_that_cannot_evade_are_certified(norm):
+    X = pd.DataFrame({"a": [1.0, 2.5], "b": [2.0, 7.0], "c": [0.0, 1.0]})
+    threat = sapper.Threat(norm, bounds={"c": (0, 1)}, relations=["a <= c + 2"])
+    result = audit(plane(X, [1, 0, 0.1], -3.5), X, threat, LinearSolver(), Milp())
+    assert np.isinf(result.lower).all()

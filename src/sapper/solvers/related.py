@@ -144,12 +144,13 @@ def _relations(moves: _Moves, rules: Rules) -> tuple[Array, Array, Array]:
     gain = moves.gain(-rules.matrix.T.toarray()[None])
     gain += 2 * rules.noise[moves.slot] * np.abs(gain)
     excess, error = rules.values(moves.x)
-    stepwise = rules.strict & (rules.lattice > 8 * error)
-    lattice = np.where(stepwise, rules.lattice, 1)
-    need = np.where(stepwise, (1 + np.floor((excess + error) / lattice)) * lattice, excess)
+    fall = rules.least_fall(moves.x)
+    stepwise = ~np.isnan(fall)
+    need = np.where(stepwise, fall, excess)
     stuck = rules.strict & (excess >= 0) & ~((gain > 0) & (moves.room[:, None] > 0)).any(axis=2)
     need = np.where(stuck, 1 + 8 * error, need)
     span = (moves.space.most - moves.space.least) @ abs(rules.matrix[: moves.space.size])
     safe = np.where(np.abs(need) <= error, 0, need) + (rules.strict & ~stepwise) * (4 * error + 1e-8 * span)
+    safe += (fall <= excess + error) * rules.lattice  # a witness keeps clear of what may be a tie
     void = rules.void(moves.x)[:, rules.clause]
     return gain * ~void[:, :, None], np.where(void, 0, need - 2 * error), np.where(void, 0, safe)

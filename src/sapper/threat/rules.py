@@ -65,6 +65,26 @@ class Rules:
         error = (np.abs(lifted) * self.noise) @ abs(self.matrix) + 4 * EPS64 * np.abs(self.constant)
         return lifted @ self.matrix + self.constant, error
 
+    def least_fall(self, x: Array, furthest: Array | float = np.inf) -> Array:
+        """How far each strict inequality's left side must fall, in multiples of its lattice; NaN without one.
+
+        The rounding error shrinks with the values, so what is a tie at `x` may hold nearer to 0. Ties are therefore
+        judged as near to 0 as the features can come by moves of at most `furthest`.
+        """
+        space, (excess, error) = self.space, self.values(x)
+        lattice = np.where(self.strict & (self.lattice > 8 * error), self.lattice, np.nan)
+        if np.isnan(lattice).all():
+            return lattice
+        way = np.where((space.step > 0) & ~space.categorical, np.clip(-x, -furthest, furthest), 0)
+        near = space.snap(x, x + way, "out")
+        # Steps from a value that is no round decimal carry the rounding error of their whole length.
+        untidy = space.anchor(near) != np.rint(near * space.scale) / space.scale
+        drift = EPS64 * np.nan_to_num(np.abs(way) * untidy) @ abs(self.matrix[: space.size])
+        rest, blur = self.values(near)
+        return (
+            np.rint((excess - rest) / lattice) + np.floor((rest + blur / 2 - drift) / lattice) + 1
+        ) * lattice
+
     def broken(self, z: Array) -> Array:
         """Which clauses each point breaks."""
         if not self:

@@ -56,13 +56,23 @@ class Relations:
 
     def add_to(self, form: Formulation) -> None:
         """Add the clauses that the useful moves can break, and count as useful the moves that can mend those."""
-        values, errors = (part[0] for part in self.rules.values(form.x[None]))
-        waiting = [c for c, void in zip(self.clauses, self.rules.void(form.x[None])[0]) if not void]
+        rules, space = self.rules, form.space
+        values, errors = (part[0] for part in rules.values(form.x[None]))
+        waiting = [c for c, void in zip(self.clauses, rules.void(form.x[None])[0]) if not void]
         live: list[list[_Inequality]] = []
 
         def safe(inequality: _Inequality) -> bool:
             least, error = -values[inequality.index] - inequality.swing(form, -1), errors[inequality.index]
             return bool(least > error if inequality.strict else least >= -error)
+
+        def possible(clause: list[_Inequality]) -> list[_Inequality]:
+            """A clause without the strict inequalities that can at best be equalities."""
+            best = [q.swing(form, 1) - values[q.index] if q.strict else np.inf for q in clause]
+            return [
+                q
+                for q, slack in zip(clause, best)
+                if slack > 0 or (slack > -errors[q.index] and self._holds_at_limits(form, q))
+            ]
 
         while found := [clause for clause in waiting if not any(map(safe, clause))]:
             taken = set(map(id, found))
@@ -71,15 +81,21 @@ class Relations:
                 form.useful[(inequality.weights > 0).astype(int), inequality.features] = True
         for _ in range(min(len(live), 8) if form.endless.any() else 0):
             for clause in live:
-                if len(possible := _possible(form, clause, -values)) == 1:
-                    _confine(form, possible[0], -values[possible[0].index])
+                if len(options := possible(clause)) == 1:
+                    _confine(form, options[0], -values[options[0].index])
+        falls = rules.least_fall(form.x[None], np.where(form.x > 0, *form.room))[0]
+        at_zero = np.vstack(rules.values(np.where(space.mutable & ~space.categorical, 0, form.x)[None]))
         for clause in live:
-            _add_clause(form, _possible(form, clause, -values), -values, errors)
+            _add_clause(form, possible(clause), -values, errors, falls, at_zero)
 
-
-def _possible(form: Formulation, clause: list[_Inequality], slacks: Array) -> list[_Inequality]:
-    """A clause without the strict inequalities that can at best be equalities."""
-    return [q for q in clause if not q.strict or slacks[q.index] + q.swing(form, 1) > 0]
+    def _holds_at_limits(self, form: Formulation, inequality: _Inequality) -> bool:
+        """Whether a strict inequality holds with its numbers at their limits. At a large `x`, rounding can hide it."""
+        numeric, z = inequality.slots < form.space.size, form.x.copy()
+        j = inequality.features[numeric]
+        end = np.where(inequality.weights[numeric] > 0, form.high[j], form.low[j])
+        z[j] = np.where(np.isfinite(end), end, z[j])
+        value, error = (part[0, inequality.index] for part in self.rules.values(z[None]))
+        return bool(value < -error)
 
 
 def _confine(form: Formulation, inequality: _Inequality, slack: float) -> None:
@@ -91,10 +107,13 @@ def _confine(form: Formulation, inequality: _Inequality, slack: float) -> None:
     form.room[against, j] = np.minimum(form.room[against, j], furthest)
 
 
-def _add_clause(form: Formulation, possible: list[_Inequality], slacks: Array, errors: Array) -> None:
+def _add_clause(
+    form: Formulation, possible: list[_Inequality], slacks: Array, errors: Array, falls: Array, at_zero: Array
+) -> None:
     options, cautions = [], []
     for inequality in possible:
-        option, caution = _relaxed(form, inequality, slacks[inequality.index], errors[inequality.index])
+        i = inequality.index
+        option, caution = _relaxed(form, inequality, slacks[i], errors[i], falls[i])
         options.append(option)
         cautions.append(caution)
     for inequality, caution, (row, flag) in zip(possible, cautions, form.any_of(options)):
@@ -105,14 +124,16 @@ def _add_clause(form: Formulation, possible: list[_Inequality], slacks: Array, e
         if inequality.strict and slack <= 0 and form.space.norm == "l0":
             form.program.require(total(_helpers(form, inequality)) - active)
         if len(inequality.slots) == 1 and form.space.step[inequality.features[0]] == 0:
-            _claim(form, inequality, slack, active)
+            _claim(form, inequality, active, *at_zero[:, inequality.index])
 
 
-def _relaxed(form: Formulation, inequality: _Inequality, slack: float, error: float) -> tuple[Sum, float]:
+def _relaxed(
+    form: Formulation, inequality: _Inequality, slack: float, error: float, fall: float
+) -> tuple[Sum, float]:
     """A sum that is 0 or more wherever the inequality holds, and by how much a witness should clear 0."""
-    lattice, terms = inequality.lattice, (inequality.slots, inequality.weights)
-    if inequality.strict and lattice > 8 * error:
-        return form.after_change((math.ceil((slack - error) / lattice - 1e-9) - 1) * lattice, *terms), 0.0
+    terms = inequality.slots, inequality.weights
+    if not math.isnan(fall):
+        return form.after_change(-fall, *terms), inequality.lattice * (slack + fall <= error)
     low, high = form.program.span(form.after_change(0.0, *terms))
     noise = EPS32 if form.space.single[inequality.features].any() else 4 * EPS64
     allowance = 2 * (error + noise * (high - low))
@@ -129,11 +150,14 @@ def _helpers(form: Formulation, inequality: _Inequality) -> Iterator[Sum]:
             yield from (side.moved for side in form.sides_of(j) if side.moved and side.sign * weight > 0)
 
 
-def _claim(form: Formulation, inequality: _Inequality, slack: float, active: Sum) -> None:
-    """Record the exact range of a lone continuous feature, since a solver cannot tell ``a > 0`` from ``a >= 0``."""
+def _claim(form: Formulation, inequality: _Inequality, active: Sum, excess: float, error: float) -> None:
+    """Record the exact range of a lone continuous feature, since a solver cannot tell ``a > 0`` from ``a >= 0``.
+
+    `excess` and `error` are those of the left side with the feature at 0, where its own size costs no digits.
+    """
     j, weight, rules_out = int(inequality.features[0]), inequality.weights[0], inequality.strict
-    edge, way = form.x[j] - slack / weight, np.sign(weight)
-    blur = abs(edge) * ((EPS32 if form.space.single[j] else 4 * EPS64) + 4 * EPS64)
+    edge, way = excess / weight, np.sign(weight)
+    blur = abs(edge) * (EPS32 if form.space.single[j] else 4 * EPS64) + error / abs(weight)
     edge = np.nextafter(edge + way * blur, way * np.inf) if rules_out else edge - way * blur
     low, high = (edge, np.inf) if way > 0 else (-np.inf, edge)
     form.claim(j, active, low, high)
