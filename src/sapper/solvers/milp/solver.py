@@ -178,7 +178,9 @@ class _Search:
         blurred = 0 < found < 0.05  # too far below the cap for the solver's tolerance
         lead.guess = 1.5 * form.cost_of(found) if blurred else lead.guess
         if not (form.learn(values) or excluded or blurred or batch.upper[self.i] < upper * (1 - CLOSED / 5)):
-            lead.rounds = 0
+            # A far cap blurs the rows, and a program without one may still show that nothing evades.
+            again = self.relations is not None and cap < ceiling == np.inf
+            lead.guess, lead.rounds = np.inf, min(lead.rounds, int(again))
 
     def _offer(
         self, lead: _Lead, form: Formulation, objective: Sum, cap_row: int | None, values: Array
