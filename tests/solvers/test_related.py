@@ -241,3 +241,17 @@ def test_unbounded_features_that_cannot_evade_are_certified(norm):
     threat = sapper.Threat(norm, bounds={"c": (0, 1)}, relations=["a <= c + 2"])
     result = audit(plane(X, [1, 0, 0.1], -3.5), X, threat, LinearSolver(), Milp())
     assert np.isinf(result.lower).all()
+
+
+def test_effort_ends_a_long_relaxation_and_a_wide_branching():
+    rng, n = np.random.default_rng(0), 60
+    chain = np.vstack([rng.normal(size=n), np.diff(np.eye(n), axis=0)])
+    for gain, need, clause in (
+        (chain, np.eye(n)[0], np.arange(n)),
+        (rng.normal(size=(1600, 4)), np.ones(1600), np.arange(1600) // 200),
+    ):
+        count, effort = gain.shape[1], np.array([1000])
+        moves = np.stack([np.ones(count), np.full(count, 9.0), np.zeros(count), np.arange(count)])
+        coupled.solve(gain, np.stack([need, need, clause]), moves, 1.0, 0.0, 50.0, 50.0, effort)
+        # One step of a relaxation may overdraw, and so may the children of one node, whose memory is charged.
+        assert -2000 < effort[0] <= 0 if gain is chain else effort[0] < -200 * 1600

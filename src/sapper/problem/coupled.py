@@ -18,6 +18,7 @@ _CURVE = 1e-7
 _TOLERANCE = 1e-9
 _FURTHEST = 1e9  # a multiplier this large stands for an infinite one
 _MOST_STEPS = 1e6  # finer steps count as continuous
+_NODE = 100  # the effort that even the smallest node takes
 
 #: The rows of `moves`.
 PRICE, ROOM, STEP, FEATURE = range(4)
@@ -96,17 +97,20 @@ def _within(
         root[2 * n + i] = _alone(needs[CLAUSE], i)
     nodes, proved, best, cutoff = [root], np.inf, np.inf, 1.0 if power < np.inf else _TOLERANCE
     while nodes:
-        turn = len(nodes) - 1
-        for other in range(len(nodes) - 1):  # the lowest bound first, but among near equals the newest
+        turn, searching = len(nodes) - 1, effort[0] > 0 and best > enough
+        for other in range(turn * searching):  # the lowest bound first, but among near equals the newest
             turn = other if nodes[other][-1] < nodes[turn][-1] * (1 - _GAP / 4) else turn
         nodes[turn], nodes[-1] = nodes[-1], nodes[turn]  # numba's `pop(turn)` frees an array twice
         node, solved = nodes.pop(), False
         low, high = node[:n], node[n : 2 * n]
-        if node[-1] < cutoff and effort[0] > 0 and best > enough:
+        if node[-1] < cutoff and searching:
+            effort[0] -= _NODE + len(nodes)
             solved = _relax(scaled, wanted[SAFE], terms, node, effort, weight, v)
             node[-1] = max(node[-1], _bound(scaled, wanted[HOPEFUL], terms, low, high, weight))
         if solved and node[-1] < cutoff:
+            waiting = len(nodes)
             if _branch(scaled, wanted, terms, moves[FEATURE], node, v, nodes):
+                effort[0] -= (len(nodes) - waiting) * len(node)  # so that effort limits memory too
                 continue
             cost = 0.0
             for k in range(n):
@@ -214,7 +218,7 @@ def _relax(
                     short, tight[t] = gap, i
             if short <= _TOLERANCE:
                 return True
-        if t == len(work):
+        if t == len(work) or effort[0] <= 0:
             break
         effort[0] -= (t + 1) * (n + m)
         rate, speed = _direction(gain, tight[: t + 1], give, work)

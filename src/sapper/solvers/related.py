@@ -19,7 +19,7 @@ from sapper.threat.space import Space
 _POWER = {"l1": 1.0, "l2": 2.0, "linf": np.inf}
 _MOST_CELLS = 2**15  # a larger problem is better solved as a sparse one
 _BLOCK_CELLS = 2**19
-_EFFORT_PER_NODE = 50  # by default a row is then given up after about as long as `Milp` takes to start
+_EFFORT_PER_NODE = 250  # by default a route is then given up after a few hundredths of a second
 _AIM = 3e-7  # a witness aims this share past the boundary
 
 
