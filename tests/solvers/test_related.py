@@ -1,3 +1,6 @@
+import subprocess
+import sys
+import time
 from dataclasses import replace
 from itertools import product
 
@@ -13,7 +16,7 @@ from truth import Grid, pipeline, table
 
 import sapper
 from sapper.problem import coupled
-from sapper.solvers import LinearSolver, Milp
+from sapper.solvers import LinearSolver, Milp, linear
 
 ORDER = {"l1": 1, "l2": 2, "linf": np.inf}
 NUMBERS, KINDS = list("abcd"), ["p", "q", "r"]
@@ -255,3 +258,40 @@ def test_effort_ends_a_long_relaxation_and_a_wide_branching():
         coupled.solve(gain, np.stack([need, need, clause]), moves, 1.0, 0.0, 50.0, 50.0, effort)
         # One step of a relaxation may overdraw, and so may the children of one node, whose memory is charged.
         assert -2000 < effort[0] <= 0 if gain is chain else effort[0] < -200 * 1600
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_interpreter_gives_the_brackets_of_the_compiled_code(seed, monkeypatch):
+    model, X, threat, _ = random_case(seed, whole=False)
+    results = []
+    for solve in (coupled.solve, coupled.interpreted()):
+        monkeypatch.setattr(
+            coupled, "search", lambda *own, effort, trial, f=solve: f(*own, np.array([effort]))
+        )
+        results.append(audit(model, X, threat))
+    np.testing.assert_allclose(*([result.lower, result.upper] for result in results), rtol=1e-12)
+
+
+def test_a_small_audit_compiles_nothing():
+    script = """
+import numpy as np, sapper
+from sapper.problem import coupled
+from sklearn.linear_model import LogisticRegression
+X = np.random.default_rng(0).normal(size=(10, 3))
+X[:, 2] = X[:, 0] + X[:, 1]
+model, threat = LogisticRegression().fit(X, X[:, 0] > 0), sapper.Threat(relations=["`2` == `0` + `1`"])
+assert sapper.audit(model, X, None, threat, methods=[sapper.solvers.LinearSolver()]).exact.all()
+assert not coupled.solve.signatures
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_compiling_leaves_time_for_the_integer_program(monkeypatch):
+    model, X = orders(200)
+    clock, waits = time.perf_counter, []
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(waits))
+    monkeypatch.setattr(linear, "solve_related", lambda *_: waits.append(1000))
+    result = sapper.audit(
+        model, X[:2], None, sapper.Threat(relations=["total == goods + fee"]), time_limit=60
+    )
+    assert result.exact.all()

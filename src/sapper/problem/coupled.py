@@ -8,8 +8,14 @@ L-infinity is a search on the radius.
 No bound rests on that method. It only suggests multipliers, and `_bound` holds for any that are 0 or more.
 """
 
+from collections.abc import Callable
+from functools import cache
+from types import FunctionType
+from typing import Any
+
 import numpy as np
 from numba import njit
+from numba.extending import is_jitted
 
 from sapper._types import Array
 
@@ -28,6 +34,24 @@ HOPEFUL, SAFE, CLAUSE = range(3)
 _TOP, _COUNT, _LINEAR, _SQUARE = range(4)
 
 _compiled = njit(cache=True, nogil=True, error_model="numpy")
+
+
+def search(*problem: Any, effort: int, trial: int) -> tuple[Array, float]:
+    """`solve`. Compiling it takes seconds, so until that is done the interpreter gets the effort `trial` first."""
+    if trial and not getattr(solve, "signatures", True):
+        left = np.array([min(trial, effort)])
+        found = interpreted()(*problem, left)
+        if left[0] > 0 or effort <= trial:
+            return found
+    return solve(*problem, np.array([effort]))
+
+
+@cache
+def interpreted() -> Callable[..., tuple[Array, float]]:
+    """`solve` and all that it calls, as plain Python."""
+    names = dict(globals())
+    names |= {name: FunctionType(f.py_func.__code__, names) for name, f in names.items() if is_jitted(f)}
+    return np.errstate(all="ignore")(names["solve"])
 
 
 @_compiled

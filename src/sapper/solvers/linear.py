@@ -1,5 +1,6 @@
 """The exact solver for linear models and naive Bayes."""
 
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,12 +50,16 @@ class LinearSolver:
 
     def run(self, batch: Batch, rng: np.random.Generator) -> None:
         assert isinstance(batch.problem.core, Linear)
+        rows, started = batch.open_rows(), time.perf_counter()
         core = with_step_rounding(batch.problem.core)
         nodes = int(min(self.nodes, 1 + batch.problem.time_limit * _NODES_PER_SECOND))
         _Sweep(batch, core, nodes, past_ties=False).run()
         if core.grain > EPS32 and batch.open_rows().size:
             _Sweep(batch, core, nodes, past_ties=True).run()
         solve_related(batch, core, nodes)
+        # `nodes` keeps the search itself shorter than this, and compiling must not use up the time for `Milp`.
+        seconds = (time.perf_counter() - started) / max(len(rows), 1)
+        batch.spent[rows] += min(seconds, batch.problem.time_limit / 2)
 
 
 @dataclass(frozen=True)

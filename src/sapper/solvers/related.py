@@ -20,6 +20,7 @@ _POWER = {"l1": 1.0, "l2": 2.0, "linf": np.inf}
 _MOST_CELLS = 2**15  # a larger problem is better solved as a sparse one
 _BLOCK_CELLS = 2**19
 _EFFORT_PER_NODE = 250  # by default a route is then given up after a few hundredths of a second
+_TRIAL_CELLS, _TRIAL_EFFORT = 5000, 10**6  # an audit within both is quicker without compiling
 _AIM = 3e-7  # a witness aims this share past the boundary
 
 
@@ -52,7 +53,7 @@ def _follow(
     batch: Batch, core: Linear, rows: Array, route: Route, nodes: int, errors: float = 1 / 8
 ) -> Array:
     """Bound one route, and offer witnesses that aim so many rounding errors past the boundary."""
-    from sapper.problem.coupled import solve
+    from sapper.problem.coupled import search
 
     problem, x = batch.problem, batch.x[rows]
     moves = _Moves(core.space, x)
@@ -68,11 +69,13 @@ def _follow(
     ceiling = np.minimum(batch.upper[rows], problem.limit * (1 + 1e-9))
     sizes, lower = np.zeros(moves.room.shape), np.zeros(len(rows))
     useful, table = (moves.room > 0) & (gain > 0).any(axis=1), moves.table()
+    power, n_rows = _POWER[core.space.norm], core.space.n_rows
+    trial = _TRIAL_EFFORT // n_rows * (n_rows * gain[0].size <= _TRIAL_CELLS)
     for i, row in enumerate(rows.tolist()):
-        k, effort = np.flatnonzero(useful[i]), np.array([nodes * _EFFORT_PER_NODE])
+        k = np.flatnonzero(useful[i])
         own = gain[i].take(k, axis=1), needs[i], table[i].take(k, axis=1)
-        sizes[i, k], lower[i] = solve(
-            *own, _POWER[core.space.norm], batch.lower[row], ceiling[i], enough, effort
+        sizes[i, k], lower[i] = search(
+            *own, power, batch.lower[row], ceiling[i], enough, effort=nodes * _EFFORT_PER_NODE, trial=trial
         )
     found = np.flatnonzero(~np.isnan(sizes).any(axis=1))
     z = repair(problem.rules, x[found], moves.point(sizes)[found], least=True)
