@@ -237,6 +237,17 @@ def test_bad_sources_are_dropped_even_if_they_hold_most_rows_and_the_learner_mem
     assert model.sources_["rows"][:2].to_dict() == {"big": 330, "small": 30}
 
 
+@pytest.mark.parametrize("regression", [False, True])
+def test_rows_that_are_their_own_sources_stay_unless_they_are_far_out(regression):
+    rng = np.random.default_rng(0)
+    X, bad = rng.normal(size=(1000, 3)), np.arange(1000) < 50
+    y = 4 * X[:, 0] + rng.logistic(size=1000)
+    y, poisoned = (y, y + 15 * bad) if regression else (y > 0, (y > 0) ^ bad)
+    model = SourceFilter(Ridge() if regression else LogisticRegression())
+    assert model.fit(X, y).inlier_mask_.mean() > 0.94
+    assert model.fit(X, poisoned).inlier_mask_[bad].mean() < 0.4
+
+
 def test_a_source_shows_a_bias_that_no_single_row_does():
     X, y = line(2000)
     sources = np.arange(2000) % 5

@@ -17,6 +17,8 @@ from sapper.sanitizing.trimmed import trim
 
 _FAR = 3.0  # standard errors
 _STEPS = 3
+#: A source of so few rows stays if their total is under this log loss, or this multiple of the median squared error.
+_FEW, _UNLIKELY, _WILD = 3, np.log(4), 16.0
 _WORST = 10.0  # the most log loss that one row is charged
 
 
@@ -92,6 +94,11 @@ class SourceFilter(Sanitizer):
         rounding = 1e-12 * training.label.var() + np.finfo(float).eps ** 2
         scores = (core.losses - typical) / (error + rounding)
         kept = core.kept | (scores <= _FAR)
+        # The core lacks the hard rows of tiny sources, so its spread is too small, and its classifier too sure.
+        if (tiny := sizes <= _FEW).any() and training.regression:
+            kept |= tiny & (core.losses * sizes <= _WILD * np.median(core.losses))
+        elif tiny.any():
+            kept |= tiny & (np.bincount(source, row_losses(np.ones(count, dtype=bool))) <= _UNLIKELY)
         table = pd.DataFrame({"rows": sizes, "loss": core.losses, "score": scores, "kept": kept}, index=names)
         self.sources_ = table.rename_axis("source").sort_values("score", ascending=False, kind="stable")
         return scores[source], kept[source]
