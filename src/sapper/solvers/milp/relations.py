@@ -83,7 +83,7 @@ class Relations:
             for clause in live:
                 if len(options := possible(clause)) == 1:
                     _confine(form, options[0], -values[options[0].index])
-        falls = rules.least_fall(form.x[None], np.where(form.x > 0, *form.room))[0]
+        falls = rules.least_fall(form.x[None], np.where(form.x > 0, form.room[0], form.room[1]))[0]
         at_zero = np.vstack(rules.values(np.where(space.mutable & ~space.categorical, 0, form.x)[None]))
         for clause in live:
             _add_clause(form, possible(clause), -values, errors, falls, at_zero)
