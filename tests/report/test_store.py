@@ -192,9 +192,9 @@ def test_newer_and_damaged_files_are_refused(name, edit, message, tmp_path):
 @pytest.mark.parametrize(
     ("name", "column"),
     [
-        ("witnesses.parquet", np.zeros(10**5)),
-        ("witnesses.parquet", ["a" * 1000] * 1000),
-        ("changes.parquet", np.zeros(10**5)),
+        ("witnesses.parquet", np.zeros(10**6)),
+        ("witnesses.parquet", ["a" * 1000] * 10**4),
+        ("changes.parquet", np.zeros(10**6)),
     ],
 )
 def test_parquet_files_that_unpack_past_the_limit_are_refused(name, column, tmp_path, monkeypatch):
@@ -215,10 +215,18 @@ def test_only_what_an_npz_file_gains_by_unpacking_counts(tmp_path, monkeypatch):
         witnesses.read(layout, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["result.json", "witnesses.parquet", "changes.parquet"])
-def test_files_past_the_size_limit_are_refused(name, tmp_path):
+@pytest.mark.parametrize("kind", [np.asarray, pd.DataFrame, sparse.csr_array])
+@pytest.mark.parametrize("dtype", [bool, np.int64, np.float32])
+def test_large_witnesses_that_were_saved_load_again(kind, dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr(_reading, "MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(_reading, "MAX_FILE_BYTES", 1000)
+    rows = kind(np.random.default_rng(0).integers(2, size=(10**5, 2)).astype(dtype))
+    assert witnesses.read(witnesses.write(rows, tmp_path), tmp_path).shape == rows.shape
+
+
+def test_a_document_past_the_size_limit_is_refused(tmp_path):
     folder = shutil.copytree(VERSION_1, tmp_path / "copy")
-    with (folder / name).open("r+b") as file:
+    with (folder / "result.json").open("r+b") as file:
         file.truncate(_reading.MAX_FILE_BYTES + 1)
     with pytest.raises(InputError, match="at most 4 GB"):
         AuditResult.load(folder)

@@ -17,6 +17,7 @@ from sapper.errors import InputError, first_line
 from sapper.report import values
 
 REPORT, RESULT = "report.html", "result.json"
+_PACKING = 128  # `save` stores a cell that is 0 or 1 in a bit, and it counts as eight bytes
 _DAMAGE = (
     OSError, EOFError, BadZipFile, ValueError, TypeError,
     LookupError, AttributeError, RecursionError, MemoryError, pa.ArrowException,
@@ -37,19 +38,19 @@ def write_document(folder: Path, document: Mapping[str, Any]) -> None:
 
 
 def within_limits(path: Path, columns: Sequence[str | None] = (None,), coded: Sequence[str] = ()) -> Path:
-    """A saved npz or Parquet file, if it unpacks to no more than the limit beyond its own size.
+    """A saved npz or Parquet file, if it unpacks to no more than the limit beyond `_PACKING` times its size.
 
     Given `columns`, each of those has the limit to itself. Those in `coded` will be read as dictionaries.
     """
     if not path.is_file():
         raise OSError(f"there is no file {path.name}")
-    size = checked_size(path)
+    spare = _PACKING * path.stat().st_size
     if path.suffix == ".npz":
-        check_zip(path, size)
+        check_zip(path, spare)
     else:
         with parquet.ParquetFile(path, read_dictionary=coded) as file:
             for column in columns:
-                check_parquet(file, column, size)
+                check_parquet(file, column, spare)
     return path
 
 
