@@ -220,6 +220,7 @@ def test_a_checkpoint_of_version_1_resumes(name, tmp_path, monkeypatch):
 def test_an_upgrade_resumes_unless_it_fixed_a_false_result(tmp_path, monkeypatch):
     interrupted(table(), tmp_path)
     monkeypatch.setattr(sapper, "__version__", "9.0.0")
+    monkeypatch.setattr("sapper.auditing.runner.RELATIONS_TRUSTED_SINCE", "9.0.0")  # this threat has none
     with monkeypatch.context() as patch:
         patch.setattr("sapper.auditing.runner.TRUSTED_SINCE", "9.0.0")
         with pytest.raises(sapper.InputError, match="differs in the version of sapper"):
@@ -227,6 +228,16 @@ def test_an_upgrade_resumes_unless_it_fixed_a_false_result(tmp_path, monkeypatch
     done = []
     assert_same(audit(table(), checkpoint=tmp_path, progress=lambda n, _: done.append(n)), audit(table()))
     assert done[0] > 0
+
+
+def test_proofs_under_relations_are_not_taken_from_before_their_fix(tmp_path, monkeypatch):
+    rows = pd.DataFrame({"a": LEVELS, "b": 1.0})
+    case = {"model": lambda X: X["a"] > 0.5, "X": rows, "threat": sapper.Threat(relations=["a <= b"])}
+    with monkeypatch.context() as patch:
+        patch.setattr("sapper.auditing.runner.RELATIONS_TRUSTED_SINCE", "0.2.0")
+        interrupted(case, tmp_path)
+    with pytest.raises(sapper.InputError, match="differs in the version of sapper"):
+        audit(case, checkpoint=tmp_path)
 
 
 def test_a_newer_format_is_refused(tmp_path):

@@ -224,12 +224,14 @@ def test_large_witnesses_that_were_saved_load_again(kind, dtype, tmp_path, monke
     assert witnesses.read(witnesses.write(rows, tmp_path), tmp_path).shape == rows.shape
 
 
-def test_a_document_past_the_size_limit_is_refused(tmp_path):
-    folder = shutil.copytree(VERSION_1, tmp_path / "copy")
-    with (folder / "result.json").open("r+b") as file:
-        file.truncate(_reading.MAX_FILE_BYTES + 1)
-    with pytest.raises(InputError, match="at most 4 GB"):
-        AuditResult.load(folder)
+@pytest.mark.parametrize(
+    "rows",
+    [pd.DataFrame(np.zeros((10**5, 3))), np.array(["a" * 100, *"bcdefghijk" * 10])],
+    ids=["zeros", "texts"],
+)
+def test_witnesses_that_pack_very_well_load_again(rows, tmp_path, monkeypatch):
+    monkeypatch.setattr(_reading, "MAX_UNPACKED_BYTES", 1000)
+    assert np.array_equal(witnesses.read(witnesses.write(rows, tmp_path), tmp_path, len(rows)), rows)
 
 
 def test_a_document_cannot_ask_for_huge_cells(tmp_path):

@@ -12,7 +12,7 @@ from sapper._arguments import require_count, require_threat
 from sapper._files import StrPath
 from sapper._spread import Where, require_jobs, spread
 from sapper._types import Array
-from sapper._version import TRUSTED_SINCE
+from sapper._version import RELATIONS_TRUSTED_SINCE, TRUSTED_SINCE
 from sapper.auditing.checkpoint import Checkpoint
 from sapper.auditing.findings import Findings, assemble
 from sapper.auditing.planner import Step, plan
@@ -188,7 +188,7 @@ def _checkpoint(folder: StrPath, model: Any, work: _Work, batches: list[Array]) 
         )
     table = None if isinstance(domain, Texts) else problem.space.codec.table
     identity = {
-        "the version of sapper": TRUSTED_SINCE,
+        "the version of sapper": RELATIONS_TRUSTED_SINCE if problem.threat.relations else TRUSTED_SINCE,
         "the rows": domain.texts if isinstance(domain, Texts) else table and (table.shape, table.data),
         "the model": model,
         "the classes": problem.oracle.classes,

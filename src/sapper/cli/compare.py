@@ -1,10 +1,12 @@
 """`sapper compare`: two saved audits side by side, and a gate on the loss between them."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from sapper._reading import MAX_FILE_BYTES
 from sapper.auditing import AuditResult
 from sapper.auditing.remarks import INTERRUPTED
 from sapper.cli.audit import GATES
@@ -24,7 +26,7 @@ def run_compare(
         raise InputError(f"--fail-over: expected a share from 0 to 1, such as 0.02, got {fail_over:g}")
     if budget is not None and not budget >= 0:
         raise InputError(f"--budget: expected a number that is 0 or more, got {budget:g}")
-    before, after = (store.load_figures(path.parent if path.name == RESULT else path) for path in paths)
+    before, after = (_load(path.parent if path.name == RESULT else path) for path in paths)
     pair, unlike = [before, after], _unlike(before, after, budget)
     budgets = [result.threat.budget if budget is None else budget for result in pair]
     if fail_over is not None and unlike:
@@ -55,6 +57,13 @@ def run_compare(
         show(*_table(sides), "")
         say(*_sentences(found, pair))
     return status
+
+
+def _load(folder: Path) -> AuditResult:
+    """Only the document is read, so the size of the witnesses does not matter."""
+    if os.path.isfile(path := folder / RESULT) and path.stat().st_size > MAX_FILE_BYTES:
+        raise InputError(f"{path}: a file holds at most {MAX_FILE_BYTES >> 30} GB")
+    return store.load_figures(folder)
 
 
 def _unlike(before: AuditResult, after: AuditResult, budget: float | None) -> str:

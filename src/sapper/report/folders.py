@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from sapper._files import StrPath
-from sapper._reading import check_parquet, check_zip, checked_size
+from sapper._reading import check_parquet, check_zip
 from sapper._version import __version__
 from sapper.errors import InputError, first_line
 from sapper.report import values
@@ -37,14 +37,17 @@ def write_document(folder: Path, document: Mapping[str, Any]) -> None:
         file.write("\n}\n")
 
 
-def within_limits(path: Path, columns: Sequence[str | None] = (None,), coded: Sequence[str] = ()) -> Path:
+def within_limits(
+    path: Path, columns: Sequence[str | None] = (None,), coded: Sequence[str] = (), *, cells: int = 0
+) -> Path:
     """A saved npz or Parquet file, if it unpacks to no more than the limit beyond `_PACKING` times its size.
 
     Given `columns`, each of those has the limit to itself. Those in `coded` will be read as dictionaries.
+    There is always room for the `cells` that the document leads one to expect, however well they were packed.
     """
     if not path.is_file():
         raise OSError(f"there is no file {path.name}")
-    spare = _PACKING * path.stat().st_size
+    spare = _PACKING * path.stat().st_size + 8 * cells
     if path.suffix == ".npz":
         check_zip(path, spare)
     else:
@@ -60,7 +63,6 @@ def document_in(directory: StrPath, kind: str, newest: int) -> Iterator[dict[str
     try:
         if not (path := Path(directory, RESULT)).is_file():
             raise InputError(f"expected a folder that holds the {RESULT} of a saved {kind}")
-        checked_size(path)
         document = json.loads(path.read_bytes())
         found = document.get("format") if isinstance(document, dict) else None
         if found != f"sapper-{kind}":

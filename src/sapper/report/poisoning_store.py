@@ -56,7 +56,8 @@ def load(directory: StrPath) -> PoisonResult:
 
 
 def _result(document: dict[str, Any], folder: Path) -> PoisonResult:
-    X, base = witnesses.read(document["witnesses"], folder), np.array(document["base"], dtype=int)
+    base = np.array(document["base"], dtype=int)
+    X = witnesses.read(document["witnesses"], folder, len(base))
     y = values.restore_array(document["y"], document["y_dtype"])
     if X.shape[0] != len(base) or len(y) not in (0, len(base)):
         raise InputError("its files do not belong to one poisoning")

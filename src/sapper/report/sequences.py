@@ -9,7 +9,6 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 
-from sapper._reading import check_unpacked
 from sapper.report import values
 from sapper.report.words import count
 
@@ -54,8 +53,7 @@ def read(layout: dict[str, Any], path: Path) -> Any:
         return rows if layout["container"] == "list" else tuple(rows)
     array = np.fromiter(rows, dtype=object, count=len(rows))
     if layout["container"] == "array":
-        check_unpacked(len(array) * np.dtype(layout["dtype"]).itemsize)
-        return array.astype(layout["dtype"])
+        return values.cast(array, layout["dtype"])
     return pd.Series(
         array, values.restore_index(layout["index"]), layout["dtype"], values.restore(layout["name"])
     )

@@ -111,10 +111,10 @@ def _with_witnesses(result: AuditResult, document: dict[str, Any], folder: Path)
         fits = adversarial.shape == shape and all(each.shape == (math.prod(shape[1:]),) for each in tariff)
         fits &= layout["files"] is None or len(layout["files"]) == shape[0]
     else:
-        adversarial = witnesses.read(layout, folder)
+        adversarial = witnesses.read(layout, folder, len(result.status))
         # Each cell of the rows may have changed, so one column of the changes may be as large as all of those.
         names = [*_CHANGES.names, _POSITION.name]
-        path = within_limits(folder / CHANGES, names, _TEXTS)
+        path = within_limits(folder / CHANGES, names, _TEXTS, cells=getattr(adversarial, "size", 0))
         names = names if _POSITION.name in parquet.read_schema(path).names else _CHANGES.names
         changes = parquet.read_table(path, columns=names, read_dictionary=_TEXTS)
         owners = changes["row"].to_numpy()

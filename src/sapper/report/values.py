@@ -68,8 +68,14 @@ def dump_array(array: Array) -> list[Any]:
 
 
 def restore_array(stored: list[Any], dtype: Any) -> Array:
-    check_unpacked(len(stored) * np.dtype(dtype).itemsize)
-    return np.fromiter(map(restore, stored), dtype=object, count=len(stored)).astype(dtype)
+    return cast(np.fromiter(map(restore, stored), dtype=object, count=len(stored)), dtype)
+
+
+def cast(objects: Array, dtype: Any) -> Array:
+    """Objects in a stored dtype, unless that is absurdly wider than the longest of them."""
+    if (width := np.dtype(dtype).itemsize) > 16:
+        check_unpacked(len(objects) * (width - 4 * max((len(str(value)) for value in objects), default=0)))
+    return objects.astype(dtype)
 
 
 def dump_index(index: pd.Index) -> dict[str, Any]:

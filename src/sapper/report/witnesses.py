@@ -30,7 +30,7 @@ def write(rows: Any, folder: Path) -> dict[str, Any]:
     return {"kind": "array"}
 
 
-def read(layout: dict[str, Any], folder: Path) -> Any:
+def read(layout: dict[str, Any], folder: Path, n_rows: int = 0) -> Any:
     if layout["kind"] == "sparse":
         rows = sparse.load_npz(within_limits(folder / NPZ))
         rows.check_format(full_check=True)
@@ -40,7 +40,7 @@ def read(layout: dict[str, Any], folder: Path) -> Any:
     if layout["kind"] == "array":
         with within_limits(folder / NPZ).open("rb") as file:
             return np.load(file, allow_pickle=False)["adversarial"]
-    stored = pd.read_parquet(within_limits(folder / PARQUET))
+    stored = pd.read_parquet(within_limits(folder / PARQUET, cells=n_rows * len(layout["types"])))
     columns = [_restored(stored.iloc[:, c], recipe) for c, recipe in enumerate(layout["types"])]
     frame = pd.DataFrame(dict(enumerate(columns)), copy=False)
     frame.columns, frame.index = (values.restore_index(layout[axis]) for axis in ("columns", "index"))
