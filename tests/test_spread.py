@@ -93,6 +93,34 @@ def test_a_short_job_sends_nothing_and_threads_change_nothing(tmp_path, alone):
         assert_same(audit(tree, n_jobs=3), audit(tree, n_jobs=1))
 
 
+def test_a_process_whose_memory_grows_stays(monkeypatch):
+    monkeypatch.setattr(_spread, "PATIENCE", 0.01)
+    held, away, enough = [], [], threading.Event()
+
+    def work(chunk):
+        """loky looks at a worker's memory once a second, and would drop one that has grown by 300 MB."""
+        if os.getpid() != HOME:
+            held.append(np.ones(0 if held else 45_000_000))
+            time.sleep(0.6)
+        return os.getpid()
+
+    def keep(index, pid):
+        away.extend([pid] * (pid != HOME))
+        if len(away) == 4:
+            enough.set()
+
+    class Waiting:
+        def __call__(self, chunk):
+            assert enough.wait(60)
+            return HOME
+
+        def __reduce__(self):
+            return partial, (work,)
+
+    list(spread(Waiting(), range(5), 2, keep=keep))
+    assert away == [away[0]] * 4
+
+
 def test_a_process_joins_a_long_job_and_its_death_costs_nothing(tmp_path, alone, monkeypatch):
     monkeypatch.setattr(_spread, "PATIENCE", 0.01)
     batches = []

@@ -24,7 +24,7 @@ import cloudpickle
 import numpy as np
 import sklearn
 from joblib import Parallel, delayed, effective_n_jobs, parallel_config
-from joblib.externals.loky import ProcessPoolExecutor
+from joblib.externals.loky import ProcessPoolExecutor, process_executor
 from joblib.parallel import get_active_backend
 from threadpoolctl import ThreadpoolController
 
@@ -310,6 +310,7 @@ def _attend(parent: int) -> None:
         os._exit(1)
 
     PATIENCE = threading.TIMEOUT_MAX
+    process_executor._MAX_MEMORY_LEAK_SIZE = sys.maxsize  # or loky takes a large job for a leak, and drops it
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
 

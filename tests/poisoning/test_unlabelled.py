@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse
+from scipy.spatial.distance import cdist
 from sklearn.base import clone
 from sklearn.cluster import DBSCAN, AgglomerativeClustering, KMeans
 from sklearn.compose import make_column_transformer
@@ -58,6 +59,15 @@ def test_a_gap_is_bridged_with_the_fewest_rows(budget, joined):
     result = poison_clustering(learner, X, PoisonThreat("insert", budget), **QUICK)
     assert result.damage == pytest.approx(9 / 15 * joined)
     assert result.X[6:, 0] == pytest.approx([1.9, 2.8, 3.7] * joined)
+
+
+def test_the_narrowest_gap_between_large_clusters_is_found():
+    X = np.random.default_rng(0).random((5000, 2)) + np.repeat([[0, 0], [1.15, 0.9]], 2500, axis=0)
+    learner = AgglomerativeClustering(None, linkage="single", distance_threshold=0.1)
+    result = poison_clustering(learner, X, PoisonThreat("insert", 1), **QUICK)
+    left, right = divmod(cdist(X[:2500], X[2500:]).argmin(), 2500)
+    assert result.X[-1] == pytest.approx((X[left] + X[2500 + right]) / 2)
+    assert result.damage > 0.5
 
 
 @pytest.mark.parametrize("learner", [SINGLE, KMeans(3, random_state=0), GaussianMixture(3, random_state=0)])

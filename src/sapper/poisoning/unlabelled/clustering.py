@@ -23,7 +23,7 @@ from sapper.threat.table import Table
 from sapper.threat.threat import spending_limit
 
 _TRIED = 6  # the most bridges, and the most clusters to stretch, in one round
-_POOL = 256
+_POOL, _SHORTLIST = 256, 1000
 #: A gain for each unit of price, and if it is above 0, the whole poison with the clusters that it gives.
 _Offer = tuple[float, tuple[Poison, Array] | None]
 
@@ -131,7 +131,7 @@ class Bridging(Clustering):
         poison, labels = setting.nothing, self.clean
         while len(poison) < problem.count and not (len(poison) and setting.run.expired):
             best, rate, damage = None, 0.0, self._regrouped(labels)
-            families = self._candidates(poison, labels, rng)
+            families = self._candidates(poison, labels, rng, share)
             with closing(share([(walk, poison, damage, *rest) for walk, *rest in families])) as found:
                 for own, offer in found:
                     if own > rate:
@@ -164,20 +164,17 @@ class Bridging(Clustering):
     def _regrouped(self, labels: Array) -> float:
         return 1 - float(rand_score(self.clean, labels[: len(self.clean)]))
 
-    def _candidates(self, poison: Poison, labels: Array, rng: np.random.Generator) -> list[tuple[Any, ...]]:
+    def _candidates(
+        self, poison: Poison, labels: Array, rng: np.random.Generator, share: Share
+    ) -> list[tuple[Any, ...]]:
         """Families of further rows: each the method that tries it, and its last arguments."""
         setting, problem = self.setting, self.setting.problem
         x = np.vstack([problem.x, problem.points(poison)])
         seen, left = setting.embed(x), problem.count - len(poison)
         lengths = np.unique(np.rint(np.geomspace(1, left, 2 * left.bit_length())).astype(int))
         clusters = [np.flatnonzero(labels == c) for c in np.unique(labels[labels >= 0])]
-        gaps = {}
-        for own in clusters:
-            others = np.setdiff1d(np.flatnonzero(labels >= 0), own)
-            if others.size:
-                partner, distance = self.nearest(seen[own], seen[others])
-                i = distance.argmin()
-                gaps[tuple(sorted((own[i], others[partner[i]])))] = distance[i]
+        added, clustered = seen[len(problem.x) :], labels >= 0
+        gaps = dict(share([(Bridging._gap, added, own, clustered) for own in clusters if len(clusters) > 1]))
         families: list[tuple[Any, ...]] = [
             (Bridging._on_line, x[a], x[b], [np.arange(1, n + 1) / (n + 1) for n in lengths])
             for a, b in sorted(gaps, key=gaps.__getitem__)[:_TRIED]
@@ -185,11 +182,24 @@ class Bridging(Clustering):
         for own in sorted(clusters, key=len)[-_TRIED:]:
             a = self._furthest(seen, own, own[0])
             b = self._furthest(seen, own, a)
-            shares = [np.array([share]) for share in (1.25, 1.5, 2, 4)]
+            shares = [np.array([far]) for far in (1.25, 1.5, 2, 4)]
             families += [(Bridging._on_line, x[a], x[b], shares), (Bridging._on_line, x[b], x[a], shares)]
         remote = self._remote(seen, left, rng)
         apart, together = [remote[:n] for n in lengths], [remote[np.zeros(n, int)] for n in lengths[1:]]
         return [*families, (Bridging._best, apart), (Bridging._best, together)]
+
+    def _gap(self, added: Array, own: Array, clustered: Array) -> tuple[tuple[int, ...], float]:
+        """The closest pair of a row in `own` and one in another cluster, and their distance.
+
+        Of a large cluster, only the rows nearest to a sample of the others compete, so that time stays linear.
+        """
+        seen, others = np.vstack([self.setting.seen, added]), np.setdiff1d(np.flatnonzero(clustered), own)
+        if min(len(own), len(others)) > _SHORTLIST:
+            rough = self.nearest(seen[own], seen[others[:: len(others) // _SHORTLIST]])[1]
+            own = own[np.argsort(rough, kind="stable")[:_SHORTLIST]]
+        partner, distance = self.nearest(seen[own], seen[others])
+        i = distance.argmin()
+        return tuple(sorted((own[i], others[partner[i]]))), distance[i]
 
     def _remote(self, seen: Array, count: int, rng: np.random.Generator) -> Poison:
         """Allowed rows from a random pool, each as far as possible from the data and from those before it."""
