@@ -121,9 +121,9 @@ JOBS = {
     "queries": (queries, 8, 1100),
     "trees": (trees, 8, 32000),
     "roni": (roni, 30, 12000),
-    "shadows": (shadows, 4, 250),
+    "shadows": (shadows, 4, 500),
     "recommender": (recommender, 200, 7500),
-    "clustering": (clustering, 50, 22000),
+    "clustering": (clustering, 50, 30000),
     "detector": (detector, 200, 80000),
     "federation": (federation, 200, 100000),
 }
