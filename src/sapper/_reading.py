@@ -19,8 +19,10 @@ def reading(path: Path, kind: str) -> Iterator[None]:
     try:
         if not path.is_file():
             raise InputError("this is not a regular file" if path.exists() else "there is no such file")
-        if not checked_size(path):
+        if not path.stat().st_size:
             raise InputError("the file is empty")
+        if why := why_too_large(path):
+            raise InputError(why)
         yield
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
@@ -28,10 +30,8 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         raise InputError(f"{path}: cannot be read as {kind} ({first_line(error)})") from error
 
 
-def checked_size(path: Path) -> int:
-    if (size := path.stat().st_size) > MAX_FILE_BYTES:
-        raise InputError(f"a file holds at most {MAX_FILE_BYTES >> 30} GB")
-    return size
+def why_too_large(path: Path) -> str | None:
+    return f"a file holds at most {MAX_FILE_BYTES >> 30} GB" if path.stat().st_size > MAX_FILE_BYTES else None
 
 
 def check_unpacked(size: int) -> None:

@@ -24,7 +24,7 @@ from sapper.attacks.query.search import why_no_scores
 from sapper.errors import InputError, first_line, plain
 from sapper.models.core import padded
 from sapper.models.oracle import Oracle
-from sapper.models.parts import seeded_clone
+from sapper.models.parts import last_step, seeded_clone
 from sapper.problem.problem import Problem
 from sapper.problem.repair import repair
 from sapper.threat.rules import Rules
@@ -236,9 +236,7 @@ def _labels(answers: pd.DataFrame) -> pd.Series:
 def _fit(learner: Any, space: Space, points: Array, answers: pd.DataFrame) -> Any:
     if _labels(answers).nunique() < 2:
         raise InputError(f"proxy X: all {len(points)} rows used have one label, and a surrogate needs two")
-    shares, final, route = answers.to_numpy(), learner, ""
-    while isinstance(final, Pipeline):
-        route, final = f"{route}{final.steps[-1][0]}__", final.steps[-1][1]
+    shares, (final, route) = answers.to_numpy(), last_step(learner)
     names, rows, options = np.array(answers.columns.tolist()), np.flatnonzero(shares.any(axis=1)), {}
     if getattr(final, "takes_shares", False):
         labels = answers.iloc[rows]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sapper._reading import MAX_FILE_BYTES
+from sapper._reading import why_too_large
 from sapper.auditing import AuditResult
 from sapper.auditing.remarks import INTERRUPTED
 from sapper.cli.audit import GATES
@@ -61,8 +61,8 @@ def run_compare(
 
 def _load(folder: Path) -> AuditResult:
     """Only the document is read, so the size of the witnesses does not matter."""
-    if os.path.isfile(path := folder / RESULT) and path.stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"{path}: a file holds at most {MAX_FILE_BYTES >> 30} GB")
+    if os.path.isfile(path := folder / RESULT) and (why := why_too_large(path)):
+        raise InputError(f"{path}: {why}")
     return store.load_figures(folder)
 
 

@@ -78,6 +78,15 @@ def dismantle(model: Any) -> Parts:
             return parts
 
 
+def last_step(estimator: Any) -> tuple[Any, str]:
+    """The end of nested pipelines, and the prefix by which they name its parameters."""
+    route = ""
+    while isinstance(estimator, Pipeline):
+        name, estimator = estimator.steps[-1]
+        route += f"{name}__"
+    return estimator, route
+
+
 def active_steps(steps: list[tuple[str, Any]]) -> list[Any]:
     """The steps of a pipeline that act at prediction time. Samplers act only in training."""
     return [s for _, s in steps if s not in (None, "passthrough") and not hasattr(s, "fit_resample")]

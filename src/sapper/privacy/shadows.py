@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 from sklearn.base import clone
-from sklearn.pipeline import Pipeline
 
 from sapper._spread import spread
 from sapper._types import Array
+from sapper.models.parts import last_step
 from sapper.poisoning.learner import Learner, guarded, where_to_fit
 from sapper.privacy.access import Study
 from sapper.threat.tensors import is_tensor
@@ -65,9 +65,7 @@ def stand_in(model: Any) -> Any:
     for them: shadows differ far more by their rows than by the trees left out.
     """
     model = getattr(model, "best_estimator_", model)
-    last, route = model, ""
-    while isinstance(last, Pipeline):
-        last, route = last.steps[-1][1], f"{route}{last.steps[-1][0]}__"
+    last, route = last_step(model)
     kind = type(last)
     if kind.__name__.removesuffix("Classifier").removesuffix("Regressor") not in _ENSEMBLES:
         return model

@@ -58,7 +58,7 @@ class Sever(Sanitizer):
     def _sift(self, training: Training, rng: np.random.Generator) -> tuple[Array, Array]:
         require_count(self.n_rounds, "n_rounds")
         n, last = len(training), training.last
-        removable(self.contamination, n)
+        removable(self.contamination, n)  # checks the whole share, of which a round takes only a part
         quotas, scores, kept = Quotas(training), np.zeros(n), np.ones(n, dtype=bool)
         for done in range(self.n_rounds):
             fitted = last.fit(kept)
